@@ -1,0 +1,76 @@
+"""Decides which route is in force, and sets the seams when that route is the overlay."""
+
+import enum
+import importlib
+import importlib.util
+import os
+import sys
+
+from . import UnsupportedDeepSpeedError, seams
+from .runtime.zero.overlay_settings import switched_off
+
+SUPPORTED_VERSIONS = ("0.20.3",)
+
+_MIRRORS = (
+    "config",
+    "engine",
+    "zero.stage_1_and_2",
+    "zero.stage3",
+    "zero.partition_parameters",
+    "zero.partitioned_param_coordinator",
+)
+
+
+class Route(enum.Enum):
+    STOCK = "stock"
+    OVERLAY = "overlay"
+    PATCHES = "patches"
+
+
+def current_route() -> Route:
+    """The route in force in this process. DeepSpeed must be importable."""
+    if switched_off():
+        return Route.STOCK
+    if tree_has("overlay_settings"):
+        return Route.PATCHES
+    return Route.OVERLAY if seams.installed() else Route.STOCK
+
+
+def tree_has(mechanism: str) -> bool:
+    """Whether the patch series has added this module to DeepSpeed itself."""
+    try:
+        return importlib.util.find_spec(f"deepspeed.runtime.zero.{mechanism}") is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def activate() -> None:
+    if switched_off():
+        return
+    try:
+        version = importlib.import_module("deepspeed").__version__
+    except ImportError as error:
+        raise _unsupported(f"DeepSpeed can't be imported ({error})") from error
+    if current_route() is not Route.STOCK:
+        return
+    if version.partition("+")[0] not in SUPPORTED_VERSIONS:
+        raise _unsupported(f"found DeepSpeed {version}")
+    try:
+        for mirror in _MIRRORS:
+            importlib.import_module(f".runtime.{mirror}", __package__)
+    except (ImportError, AttributeError) as error:
+        raise _unsupported(f"found DeepSpeed {version}, but its source differs from that release ({error})") from error
+    seams.install()
+
+
+def activate_or_warn() -> None:
+    """The hook's form of ``activate``: the user's ``import deepspeed`` must succeed whatever we find."""
+    try:
+        activate()
+    except (UnsupportedDeepSpeedError, ValueError) as error:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"deepspeed-overlay: {error} Running stock DeepSpeed.", file=sys.stderr)
+
+
+def _unsupported(finding: str) -> UnsupportedDeepSpeedError:
+    return UnsupportedDeepSpeedError(f"{finding}; supported: {', '.join(SUPPORTED_VERSIONS)}. No fix was applied.")

@@ -1,0 +1,14 @@
+"""Seam in DeepSpeed's ``runtime/config.py``: read the ``zero_overlay`` block."""
+
+from typing import Any
+
+from deepspeed.runtime.config import DeepSpeedConfig
+
+from ..seams import Stock, around
+from .zero.overlay_settings import OverlaySettings
+
+
+@around(DeepSpeedConfig, "_initialize_params")
+def _initialize_params(stock: Stock, self: Any, param_dict: dict[str, Any]) -> None:
+    stock(self, param_dict)
+    self.zero_overlay = OverlaySettings.from_config(param_dict)

@@ -1,0 +1,112 @@
+# SPDX-License-Identifier: Apache-2.0
+"""When to gather and release each ZeRO-3 weight, worked out once from the recorded trace.
+
+The plan depends on the trace and the limits alone, never on timing, so every rank reaches the same one.
+"""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_TYPICAL_MODULES_AHEAD = 3  # about one transformer block
+
+
+class Weight(NamedTuple):
+    id: int
+    numel: int
+    nbytes: int
+    persistent: bool = False
+
+
+class Step(NamedTuple):
+    """One module call, forward or backward. ``recompute`` marks a forward that checkpointing runs in backward."""
+
+    weights: Sequence[Weight]
+    recompute: bool = False
+
+
+@dataclass(frozen=True)
+class Limits:
+    prefetch_bytes: int  # prefetch stops at the weight that crosses this
+    batch_bytes: int  # and resumes when there is this much room, so that small weights share a collective
+    max_live_numel: int
+    max_reuse_numel: int
+
+
+class _Gather(NamedTuple):
+    weight: Weight
+    needed_at: int
+    released_at: int  # the step that released it last, or -1
+
+
+def auto_prefetch_bytes(module_bytes: Sequence[int]) -> int:
+    """A prefetch distance for a model whose modules have these sizes. It doesn't grow with depth.
+
+    The typical module is the median by bytes, which ignores both the many norms and the few embeddings.
+    """
+    sizes = sorted(module_bytes)
+    running = list(itertools.accumulate(sizes))
+    return _TYPICAL_MODULES_AHEAD * sizes[bisect.bisect_left(running, running[-1] / 2)] if sizes else 0
+
+
+class GatherPlan:
+    def __init__(self, steps: Sequence[Step], limits: Limits) -> None:
+        self._uses: dict[int, list[int]] = defaultdict(list)
+        self._kept: set[tuple[int, int]] = set()  # (weight id, step) of each use that the next use reuses
+        self.prefetch = self._schedule(steps, self._find_gathers(steps, limits), limits)
+        """For each step, the ids of the weights to start gathering before its module runs."""
+
+    def keeps(self, weight_id: int, steps_done: int) -> bool:
+        """Whether a weight that its module has finished with stays gathered for its next use."""
+        uses = self._uses.get(weight_id, [])
+        done = bisect.bisect_left(uses, steps_done)
+        return done > 0 and (weight_id, uses[done - 1]) in self._kept
+
+    def _find_gathers(self, steps: Sequence[Step], limits: Limits) -> list[_Gather]:
+        """Decide which uses reuse a gathered weight. Returns the others, in order."""
+        moved = [[weight for weight in step.weights if not weight.persistent] for step in steps]
+        bytes_before = [0, *itertools.accumulate(sum(weight.nbytes for weight in step) for step in moved)]
+        numel_before = [0, *itertools.accumulate(sum(weight.numel for weight in step) for step in moved)]
+
+        def worth_keeping(last: int, now: int) -> bool:
+            # A weight inside the prefetch distance would be gathered again at once. A recomputed one is about to
+            # run backward, and releasing it would send every weight a third time.
+            near = bytes_before[now] - bytes_before[last + 1] <= limits.prefetch_bytes
+            allowed = numel_before[now] - numel_before[last + 1] < min(limits.max_reuse_numel, limits.max_live_numel)
+            return allowed and (near or steps[last].recompute)
+
+        gathers = []
+        for index, step in enumerate(steps):
+            for weight in step.weights:
+                uses = self._uses[weight.id]
+                if uses and (weight.persistent or worth_keeping(uses[-1], index)):
+                    self._kept.add((weight.id, uses[-1]))
+                else:
+                    gathers.append(_Gather(weight, index, uses[-1] if uses else -1))
+                uses.append(index)
+        return gathers
+
+    def _schedule(self, steps: Sequence[Step], gathers: list[_Gather], limits: Limits) -> list[list[int]]:
+        prefetch: list[list[int]] = [[] for _ in steps]
+        arriving = [0] * len(steps)  # prefetched bytes, by the step that needs them
+        cursor = ahead = live = 0
+        for index, step in enumerate(steps):
+            while cursor < len(gathers) and gathers[cursor].needed_at <= index:  # gathered on demand
+                live += gathers[cursor].weight.numel
+                cursor += 1
+            ahead -= arriving[index]
+            if ahead == 0 or ahead + limits.batch_bytes <= limits.prefetch_bytes:
+                while cursor < len(gathers) and ahead < limits.prefetch_bytes and live < limits.max_live_numel:
+                    weight, needed_at, released_at = gathers[cursor]
+                    if released_at >= index:
+                        break
+                    prefetch[index].append(weight.id)
+                    arriving[needed_at] += weight.nbytes
+                    ahead += weight.nbytes
+                    live += weight.numel
+                    cursor += 1
+            live -= sum(w.numel for w in step.weights if not w.persistent and (w.id, index) not in self._kept)
+        return prefetch

@@ -1,0 +1,14 @@
+"""Seam in DeepSpeed's ``partition_parameters.py``. The logic is in ``gather_schedule``."""
+
+from typing import Any
+
+from deepspeed.runtime.zero.partition_parameters import Init
+
+from ...seams import Stock, around
+
+
+@around(Init, "_partition_param")
+def _partition_param(stock: Stock, self: Any, param: Any, *args: Any, **kwargs: Any) -> None:
+    if getattr(param, "ds_gathered", None) is not None:
+        param.ds_gathered.disown(param)
+    stock(self, param, *args, **kwargs)

@@ -1,0 +1,124 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Gathers ZeRO-3 weights on a side stream, into memory that comes back without ``record_stream``.
+
+Note [Home stream]
+    A gathered weight is allocated on the stream that computes, its home, and not on the gather stream. Dropping it
+    is then ordered after its last use by that stream's own order, and activations, gradients and the next weight
+    can reuse it at once. In return the gather stream waits for an event on the home stream before it writes. That
+    event follows the release of whatever held the memory before, and any write to the shards. It precedes the
+    current module's kernels, so the gather runs under them.
+
+Note [Hand-back]
+    The home stream's order doesn't cover a gather that it never waited for, nor a module that ran on another stream.
+    The home stream waits for those when the storage dies. That can be long after the release, because autograd may
+    have saved a view.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.partition_parameters import get_allgather_dtype
+
+from .stream_events import Event, Stream, record_event
+
+# Below this much per rank a collective is mostly latency, so smaller tensors share one.
+BATCH_BYTES_PER_RANK = 4 * 2**20
+
+
+class GatheredWeight:
+    """The memory of one gathered weight, with the event after which it is filled."""
+
+    def __init__(self, tensor: torch.Tensor, home: Stream, filled: Event) -> None:
+        self.unclaimed: torch.Tensor | None = tensor
+        self._filled = filled
+        self._readers: set[Stream] = set()
+        if filled is not None:
+            weakref.finalize(tensor.untyped_storage(), _hand_back, home, filled, self._readers).atexit = False
+
+    def wait(self, stream: Stream) -> None:
+        """Order ``stream`` after the gather. Every stream that reads the weight calls this first."""
+        if self._filled is not None and stream not in self._readers:
+            stream.wait_event(self._filled)
+            self._readers.add(stream)
+
+    def disown(self, param: Any) -> None:
+        """Stop being the copy of ``param``, and let the current stream write the shard that the gather read."""
+        self.wait(get_accelerator().current_stream())
+        param.ds_gathered = None
+
+
+def _hand_back(home: Stream, filled: Event, readers: set[Stream]) -> None:
+    """See Note [Hand-back]."""
+    if not readers:
+        home.wait_event(filled)
+    for reader in readers - {home}:
+        home.wait_stream(reader)
+
+
+class WeightGatherer:
+    """Owns the gather stream."""
+
+    def __init__(self, batch_bytes: int) -> None:
+        accelerator = get_accelerator()
+        self._stream = None if accelerator.is_synchronized_device() else accelerator.Stream()
+        self._batch_bytes = batch_bytes
+
+    def start(self, params: Sequence[Any], home: Stream) -> Iterator[tuple[Any, GatheredWeight]]:
+        """Start to gather ``params``, which every rank gives in the same order. ``home`` is the current stream."""
+        accelerator = get_accelerator()
+        device = accelerator.current_device_name()
+        for batch in self._batches(params):
+            outputs = [torch.empty(p.ds_numel_aligned, dtype=p.ds_tensor.dtype, device=device) for p in batch]
+            if self._stream is not None:
+                self._stream.wait_stream(home)  # Note [Home stream]
+            with accelerator.stream(self._stream):
+                _all_gather(batch, outputs)
+            filled = None if self._stream is None else record_event(self._stream)
+            for param, output in zip(batch, outputs, strict=True):
+                yield param, GatheredWeight(output[: param.ds_numel].view(param.ds_shape), home, filled)
+
+    def _batches(self, params: Sequence[Any]) -> list[list[Any]]:
+        """Large weights alone and small ones together, in the order in which they are first needed."""
+        batches: list[list[Any]] = []
+        filling: dict[tuple[Any, torch.dtype], tuple[list[Any], int]] = {}
+        for param in params:
+            nbytes = gathered_bytes(param)
+            if nbytes >= self._batch_bytes:
+                batches.append([param])
+                continue
+            kind = (param.ds_process_group, get_allgather_dtype(param, param.ds_tensor))
+            batch, total = filling.pop(kind, ([], 0))
+            if not batch:
+                batches.append(batch)
+            batch.append(param)
+            if total + nbytes < self._batch_bytes:
+                filling[kind] = (batch, total + nbytes)
+        return batches
+
+
+def gathered_bytes(param: Any) -> int:
+    return int(param.ds_numel * param.ds_tensor.element_size())
+
+
+def _all_gather(params: list[Any], outputs: list[torch.Tensor]) -> None:
+    """One collective on the current stream, which also owns the temporaries.
+
+    The call is a blocking one, which holds up the stream and not the host. Before torch 2.8 an asynchronous one would
+    make NCCL call ``record_stream`` on the output.
+    """
+    group, device = params[0].ds_process_group, outputs[0].device
+    wire_dtype = get_allgather_dtype(params[0], params[0].ds_tensor)
+    shards = [param.ds_tensor.to(device, wire_dtype) for param in params]
+    if len(params) == 1 and outputs[0].dtype == wire_dtype:
+        dist.allgather_fn(outputs[0], shards[0], group=group)
+        return
+    ranks = params[0].ds_zero_partition_world_size
+    sizes = [shard.numel() for shard in shards]
+    staging = torch.empty(ranks, sum(sizes), dtype=wire_dtype, device=device)
+    dist.allgather_fn(staging.view(-1), torch.cat(shards), group=group)
+    for output, columns in zip(outputs, staging.split(sizes, dim=1), strict=True):
+        output.view_as(columns).copy_(columns)

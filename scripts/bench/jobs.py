@@ -1,0 +1,67 @@
+"""The benchmark's jobs. Each uses the shape of Qwen2.5-7B, with random weights."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .peers import Link
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "7b": {
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+        "vocab_size": 152064,
+    },
+    "tiny": {  # to try the benchmark itself, even on a CPU
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "vocab_size": 64,
+    },
+}
+
+LINKS = {
+    "free": Link(math.inf),
+    "late": Link(300, late_ms=150),
+    "300": Link(300),
+    "50": Link(50),
+    "25": Link(25),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    zero: dict[str, Any]
+    dtype: torch.dtype
+    batch: tuple[int, int]
+    checkpointing: bool = False
+    accumulation: int = 1
+    trainable_layers: int | None = None  # if set, only that many of the last layers train, and there is no LM head
+    links: list[str] = field(default_factory=lambda: ["300"])
+
+
+def _overlap_job(bucket: int) -> Job:
+    zero = {"stage": 2, "overlap_comm": True, "reduce_bucket_size": bucket}
+    return Job(zero, torch.bfloat16, (24, 512), accumulation=2, trainable_layers=10, links=["300", "late"])
+
+
+JOBS = {
+    "O": _overlap_job(500_000_000),
+    "O-auto": _overlap_job(SHAPES["7b"]["hidden_size"] ** 2),
+    "M1": Job({"stage": 3}, torch.float32, (1, 512), checkpointing=True),
+    "M2": Job(
+        {"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": True}},
+        torch.float32,
+        (1, 512),
+        checkpointing=True,
+    ),
+    "M3": Job({"stage": 3}, torch.bfloat16, (1, 4096), checkpointing=True),
+    "M4": Job({"stage": 3}, torch.bfloat16, (1, 512)),
+}

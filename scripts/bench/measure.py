@@ -1,0 +1,89 @@
+"""Times one job on one system, in a process of its own."""
+
+import gc
+import os
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .jobs import JOBS, LINKS, SHAPES, Job
+from .peers import join_emulated_world, network
+from .systems import Trainer, build_model, with_deepspeed, with_fsdp2
+
+WARM_UP_MICRO_BATCHES = 3  # ZeRO-3 records its trace in the second, and first follows it in the third
+
+
+@dataclass(frozen=True)
+class Case:
+    job: str
+    system: str
+    links: list[str]
+    shape: str
+    steps: int
+    overlay_block: dict[str, Any]
+    patched_tree: Path | None
+
+
+def measure(case: Case) -> list[dict[str, Any]]:
+    job, shape = JOBS[case.job], SHAPES[case.shape]
+    os.environ["DS_OVERLAY"] = "0" if case.system == "stock" else "1"
+    if case.system == "patches":
+        sys.path.insert(0, str(case.patched_tree))
+    if job.zero["stage"] == 3:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    join_emulated_world()
+    model = build_model(job, shape, device)
+    trainer = with_fsdp2(model, device) if case.system == "fsdp2" else with_deepspeed(job, model, case.overlay_block)
+    tokens = torch.randint(shape["vocab_size"], job.batch, device=device)
+    gc.collect()
+    gc.freeze()  # a full collection in the middle of a step would be timed
+    torch.cuda.empty_cache()
+    warm_up_steps = -(-WARM_UP_MICRO_BATCHES // job.accumulation)
+    first_peak = max(_step(job, trainer, tokens)["peak"] for _ in range(warm_up_steps))
+    rows = []
+    for link in case.links:
+        network.link = LINKS[link]
+        steps = [_step(job, trainer, tokens) for _ in range(case.steps)]
+        times = [step["ms"] for step in steps]
+        row: dict[str, Any] = {"job": case.job, "link": link, "system": case.system}
+        row |= {"ms": statistics.median(times), "fastest": min(times), "slowest": max(times)}
+        row |= {key: max(step[key] for step in steps) for key in ("resident", "peak", "reserved")}
+        rows.append(row | {"above": row["peak"] - row["resident"], "first": first_peak})
+    return rows
+
+
+def _step(job: Job, trainer: Trainer, tokens: torch.Tensor) -> dict[str, float]:
+    """Milliseconds per micro-batch and GB, over forward and backward. The optimizer's step is left out."""
+    result = {"ms": 0.0, "peak": 0.0, "reserved": 0.0}
+    for _ in range(job.accumulation):
+        _settle()
+        result.setdefault("resident", _gigabytes("allocated_bytes.all.current"))
+        start = time.perf_counter()
+        output = trainer.forward(input_ids=tokens)[0]
+        network.begin_backward()
+        trainer.backward(output.mean())
+        if tokens.is_cuda:
+            torch.cuda.synchronize()
+        result["ms"] += (time.perf_counter() - start) * 1000 / job.accumulation
+        result["peak"] = max(result["peak"], _gigabytes("active_bytes.all.peak"))
+        result["reserved"] = max(result["reserved"], _gigabytes("reserved_bytes.all.peak"))
+        del output
+        trainer.step()
+    return result
+
+
+def _settle() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+        torch.empty(1, device="cuda")  # makes the allocator take back what record_stream withheld
+        torch.cuda.reset_peak_memory_stats()
+
+
+def _gigabytes(statistic: str) -> float:
+    return torch.cuda.memory_stats()[statistic] / 1e9 if torch.cuda.is_available() else 0.0

@@ -1,0 +1,71 @@
+"""Builds a job's model, and wraps it in DeepSpeed or FSDP2."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Model
+
+from .jobs import Job
+from .peers import WORLD_SIZE
+
+LEARNING_RATE = 1e-6
+
+
+class Trainer(NamedTuple):
+    forward: Callable[..., Any]
+    backward: Callable[[torch.Tensor], Any]
+    step: Callable[[], Any]
+
+
+def build_model(job: Job, shape: dict[str, Any], device: str) -> Any:
+    config = Qwen2Config(**shape, tie_word_embeddings=False, use_cache=False, attn_implementation="sdpa")
+    torch.manual_seed(0)
+    torch.set_default_dtype(job.dtype)
+    with torch.device(device):
+        model = Qwen2Model(config) if job.trainable_layers else Qwen2ForCausalLM(config)
+    torch.set_default_dtype(torch.float32)
+    if job.trainable_layers:
+        model.requires_grad_(False)
+        model.layers[-job.trainable_layers :].requires_grad_(True)
+    if job.checkpointing:
+        model.gradient_checkpointing_enable()
+    return model.train()
+
+
+def with_deepspeed(job: Job, model: Any, overlay_block: dict[str, Any]) -> Trainer:
+    import deepspeed  # late: the caller chooses which DeepSpeed, and whether the fixes are on
+
+    import deepspeed_overlay
+
+    deepspeed_overlay.enable()
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    config = {
+        "train_micro_batch_size_per_gpu": job.batch[0],
+        "gradient_accumulation_steps": job.accumulation,
+        "bf16": {"enabled": job.dtype is torch.bfloat16},
+        "zero_optimization": job.zero,
+        "zero_overlay": overlay_block,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    optimizer = torch.optim.SGD([param for param in model.parameters() if param.requires_grad], lr=LEARNING_RATE)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    return Trainer(engine, engine.backward, engine.step)
+
+
+def with_fsdp2(model: Any, device: str) -> Trainer:
+    """Shards each layer, the embedding and the head. Gradients stay allocated between steps, as DeepSpeed's do."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device, (WORLD_SIZE,))
+    for module in (*model.model.layers, model.model.embed_tokens, model.lm_head, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
+
+    def step() -> None:
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+
+    return Trainer(model, torch.Tensor.backward, step)

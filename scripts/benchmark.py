@@ -1,0 +1,72 @@
+"""Speed and memory of stock DeepSpeed and of the fixes on one GPU, as rank 0 of 8 with emulated peers."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # leaves CUDA untouched here, so that each case can be forked
+
+import torch
+
+from bench.jobs import JOBS, LINKS, SHAPES
+from bench.measure import Case, measure
+
+GIGABYTE_COLUMNS = ("resident", "above", "peak", "first", "reserved")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=["O", "O-auto", "M1"])
+    parser.add_argument(
+        "--systems", nargs="+", choices=["stock", "overlay", "patches", "fsdp2"], default=["stock", "overlay"]
+    )
+    parser.add_argument("--links", nargs="+", choices=LINKS, help="GB/s, free or late (default: each job's own)")
+    parser.add_argument("--steps", type=int, default=5, help="optimizer steps to take the median of")
+    parser.add_argument("--shape", choices=SHAPES, default="7b")
+    parser.add_argument("--zero-overlay", type=json.loads, default={}, metavar="JSON", help="the zero_overlay block")
+    parser.add_argument("--patched-tree", type=Path, help="for the system patches: made by `patches.py checkout`")
+    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    args = parser.parse_args()
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    if "patches" in args.systems and not (args.patched_tree and (args.patched_tree / "deepspeed").is_dir()):
+        parser.error("the system patches needs --patched-tree, a folder that holds deepspeed/")
+    if args.shape != "tiny" and not torch.cuda.is_available():
+        parser.error("this needs a GPU with 60 GB; --shape tiny runs anywhere, and measures nothing of use")
+    return args
+
+
+def format_row(row: dict[str, Any]) -> str:
+    spread = f"{row['fastest']:.0f}-{row['slowest']:.0f}"
+    gigabytes = "".join(f"{row[column]:10.2f}" for column in GIGABYTE_COLUMNS)
+    return f"{row['job']:<8}{row['link']:<6}{row['system']:<9}{row['ms']:7.0f}{spread:>11}{gigabytes}"
+
+
+def main() -> None:
+    args = parse_arguments()
+    rows = []
+    for job in args.jobs:
+        for system in args.systems:
+            if system == "fsdp2" and JOBS[job].zero != {"stage": 3}:
+                continue
+            links = args.links or JOBS[job].links
+            case = Case(job, system, links, args.shape, args.steps, args.zero_overlay, args.patched_tree)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+                for row in process.submit(measure, case).result():
+                    print(format_row(row), file=sys.stderr, flush=True)
+                    rows.append(row)
+            if args.json:
+                args.json.write_text(json.dumps(rows, indent=1))
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    print(f"\n{device}, torch {torch.__version__}, rank 0 of 8 with emulated peers, median of {args.steps} steps")
+    print(f"{'job':<8}{'link':<6}{'system':<9}{'ms':>7}{'range':>11}" + "".join(f"{c:>10}" for c in GIGABYTE_COLUMNS))
+    print("\n".join(map(format_row, sorted(rows, key=lambda row: (args.jobs.index(row["job"]), row["link"])))))
+
+
+if __name__ == "__main__":
+    main()

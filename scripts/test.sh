@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Usage: scripts/test.sh [--route overlay|patches] [--launcher RANKS] [pytest options]
+#   --route patches   test a copy of DeepSpeed with the patch series applied, in place of the overlay
+#   --launcher RANKS  run `deepspeed tests/unit` on that many local ranks, in place of pytest
+set -euo pipefail
+
+fail() { echo "test.sh: $1" >&2; exit 2; }
+
+route=overlay ranks=
+while (($#)); do
+    case $1 in
+        --route) route=${2:-}; [[ $route =~ ^(overlay|patches)$ ]] || fail "--route takes overlay or patches" ;;
+        --launcher) ranks=${2:-}; [[ $ranks =~ ^[1-9][0-9]*$ ]] || fail "--launcher takes a number of ranks" ;;
+        -h | --help) sed -n '2,4s/^# //p' "$0"; exit ;;
+        *) break ;;
+    esac
+    shift 2
+done
+
+source "$(dirname "$0")/environment.sh" pytest transformers
+cd "$ROOT"
+unset DS_OVERLAY
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+if [[ $route == patches ]]; then
+    # The source archive if patches.py has downloaded it. The installed package has the same files, with no network.
+    origin=--installed
+    if compgen -G 'build/deepspeed-*.tar.gz' >/dev/null; then origin=; fi
+    "$PYTHON" scripts/patches.py checkout $origin "$scratch/tree"
+    mkdir "$scratch/path" && mv "$scratch/tree/deepspeed" "$scratch/path"
+    export PYTHONPATH=$scratch/path:$PYTHONPATH
+fi
+
+if [[ -n $ranks ]]; then
+    echo "localhost slots=$ranks" >"$scratch/hostfile"
+    "$PYTHON" -m deepspeed.launcher.runner --hostfile "$scratch/hostfile" --no_ssh_check --master_addr 127.0.0.1 \
+        --master_port "${MASTER_PORT:-29500}" tests/unit "$@"
+else
+    "$PYTHON" -m pytest "$@"
+fi

@@ -1,0 +1,46 @@
+"""Late collectives, and fences taken out."""
+
+import contextlib
+import sys
+from pathlib import Path
+from unittest import mock
+
+import deepspeed.comm
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from .models import stall
+
+
+@contextlib.contextmanager
+def late_collectives(names, milliseconds):
+    backend = deepspeed.comm.comm.cdb
+
+    def late(collective):
+        def call(*args, **kwargs):
+            stall(milliseconds)
+            return collective(*args, **kwargs)
+
+        return call
+
+    with mock.patch.multiple(backend, **{name: late(getattr(backend, name)) for name in names}):
+        yield
+
+
+@contextlib.contextmanager
+def without_fence(method, *callers):
+    """Skip the calls of a stream's `method`, or of `record_stream`, made from `callers` ("module.function")."""
+    owner = torch.Tensor if method == "record_stream" else type(get_accelerator().current_stream())
+    real = getattr(owner, method)
+    skipped = []
+
+    def fence(*args):
+        code = sys._getframe(1).f_code
+        if f"{Path(code.co_filename).stem}.{code.co_name}" in callers:
+            skipped.append(code)
+        else:
+            real(*args)
+
+    with mock.patch.object(owner, method, fence):
+        yield
+    assert skipped, f"{callers} never called {method}"

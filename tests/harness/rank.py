@@ -1,0 +1,66 @@
+"""One rank: joins the process group, then runs the tests that the driver posts."""
+
+import faulthandler
+import gc
+import importlib
+import itertools
+import json
+import os
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import deepspeed
+import pytest
+import torch
+import torch._dynamo  # slow to import, so the host does it once for all its ranks
+from deepspeed.accelerator import get_accelerator
+
+FOREVER = timedelta(days=1)
+
+
+def connect():
+    return torch.distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=FOREVER)
+
+
+def serve(generation, rank, local_rank, world_size):
+    store = torch.distributed.PrefixStore(str(generation), connect())
+    _join(store, rank, local_rank, world_size)
+    gc.freeze()  # keeps the collections between tests quick
+    for number in itertools.count(1):
+        job = json.loads(store.get(f"{number}/job"))
+        faulthandler.dump_traceback_later(job["timeout"] * 0.9)
+        outcome = _run(job)
+        faulthandler.cancel_dump_traceback_later()
+        store.set(f"{number}/outcome/{rank}", json.dumps(outcome))
+        gc.collect()
+
+
+def _join(store, rank, local_rank, world_size):
+    torch.set_num_threads(1)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # takes minutes to compile
+    if get_accelerator().device_name() == "cuda":
+        cards = torch.cuda.device_count()
+        if cards < min(world_size, int(os.environ.get("LOCAL_SIZE", world_size))):
+            # NCCL refuses two ranks of one host on one card, so each rank poses as a host.
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        local_rank %= cards
+        torch.cuda.set_device(local_rank)
+    else:
+        type(get_accelerator()).is_fp16_supported = lambda _: True  # torch has fp16 on any CPU, if slowly
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(world_size))
+    backend = get_accelerator().communication_backend_name()
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    deepspeed.init_distributed(backend)
+
+
+def _run(job):
+    try:
+        test = getattr(importlib.import_module(job["module"]), job["class"])()
+        arguments = {name: Path(value) if name == "tmp_path" else value for name, value in job["arguments"].items()}
+        getattr(test, job["method"])(**arguments)
+    except pytest.skip.Exception as skip:
+        return ["skipped", skip.msg]
+    except (Exception, pytest.fail.Exception):
+        return ["failed", traceback.format_exc()]
+    return ["passed", ""]

@@ -1,0 +1,56 @@
+"""Configurations and models that must train to stock's weights: name -> (stages, config changes, model arguments)."""
+
+from .models import WIDTH
+from .training import LAYER, make_config
+
+ALL = (1, 2, 3)
+BF16 = {"bf16": {"enabled": True}}
+FP32_SUMS = {**BF16, "data_types": {"grad_accum_dtype": "fp32"}}
+UNEVEN = {"hidden": (WIDTH, 7, 5 * WIDTH, 5 * WIDTH + 1, 1, WIDTH)}  # oversized, and not divisible by the ranks
+OFFLOAD = {"device": "cpu", "pin_memory": True}
+AUTOCAST = {"enabled": True, "dtype": "bfloat16", "lower_precision_safe_modules": ["harness.models.Projection"]}
+
+FIXED = {
+    "plain": (ALL, {}, {}),
+    "no_accumulation": (ALL, {"gradient_accumulation_steps": 1}, {}),
+    "uneven_sizes": (ALL, {}, UNEVEN),
+    "one_bucket": (ALL, {"zero": {"reduce_bucket_size": 100 * LAYER, "stage3_prefetch_bucket_size": 1e6}}, {}),
+    "smallest_budgets": (ALL, {"overlay": {"reduce_budget": 0, "prefetch_budget": 0}}, UNEVEN),
+    "bf16_clipped": (ALL, {**BF16, "gradient_clipping": 0.1}, UNEVEN),
+    "fp16_overflow": (ALL, {"fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1}}, {}),
+    "fp32_communication": (ALL, {**BF16, "communication_data_type": "fp32"}, UNEVEN),
+    "fp32_accumulation": ((2, 3), FP32_SUMS, UNEVEN),
+    "autocast": (ALL, {"torch_autocast": AUTOCAST}, UNEVEN),
+    "all_reduce": ((1, 2), {"zero": {"reduce_scatter": False}}, UNEVEN),
+    "reentrant": (ALL, {}, {"checkpointing": "reentrant", "frozen": [2]}),
+    "non_reentrant": (ALL, {}, {"checkpointing": "non_reentrant", "frozen": [2]}),
+    "frozen_tied_unused": (ALL, {}, {"frozen": [1], "tied": [4], "skipped": [3]}),
+    "side_streams": (ALL, {}, {**UNEVEN, "streams": 3}),
+    "saved_views": ((3,), {}, {"saves_view": True, "streams": 2}),
+    "persistent_biases": ((3,), {"zero": {"stage3_param_persistence_threshold": WIDTH}}, {}),
+    "leaf_modules": ((3,), {"zero": {"leaf_module": {"name_suffixes": ["blocks.2", "blocks.3"]}}}, {}),
+    "low_ceilings": ((3,), {"zero": {"stage3_max_live_parameters": LAYER, "stage3_max_reuse_distance": 0}}, {}),
+    "optimizer_offload": ((3,), {"zero": {"offload_optimizer": OFFLOAD}}, UNEVEN),
+    "no_overlap": ((3,), {"zero": {"overlap_comm": False}}, {}),
+}
+
+# name -> (stages, config changes, the reason that the log gives)
+KEPT_STOCK = {
+    "no_overlap": ((1, 2), {"zero": {"overlap_comm": False}}, "overlap_comm=false"),
+    "optimizer_offload": ((2,), {"zero": {"offload_optimizer": OFFLOAD}}, "optimizer offload"),
+    "not_contiguous": ((2,), {"zero": {"contiguous_gradients": False}}, "contiguous_gradients=false"),
+    "reduce_to_owner": ((2,), {"zero": {"use_multi_rank_bucket_allreduce": False}}, "use_multi_rank_bucket_allreduce"),
+    "parameter_offload": ((3,), {"zero": {"offload_param": OFFLOAD}}, "parameter offload"),
+    "all_reduce": ((3,), {"zero": {"reduce_scatter": False}}, "reduce_scatter=false"),
+    "ring_switched_off": ((2,), {"overlay": {"reduce_ring": False}}, "zero_overlay.reduce_ring=false"),
+    "release_switched_off": ((3,), {"overlay": {"event_release": False}}, "zero_overlay.event_release=false"),
+}
+
+
+def cases(table):
+    return [(name, stage) for name, (stages, *_) in table.items() for stage in stages]
+
+
+def variant(table, name, stage):
+    _, changes, last = table[name]
+    return make_config(stage, **changes), last

@@ -1,0 +1,42 @@
+"""The simulator's verdict on the races that tests/unit provokes on a GPU, and on every fixed configuration."""
+
+import pytest
+from harness import DistributedTest
+from harness.race_cases import RACE_CASES
+from harness.training import assert_same, on_any_rank, on_stock, train
+from harness.variants import FIXED, cases, variant
+from simulator import RaceError, simulate
+
+
+class TestKnownRaces(DistributedTest):
+    device = "cpu"
+
+    @pytest.mark.parametrize("name", RACE_CASES)
+    def test_fenced(self, name):
+        with simulate():
+            run = RACE_CASES[name].run(fenced=True)
+        assert_same(run, RACE_CASES[name].reference())
+
+    @pytest.mark.parametrize("name", RACE_CASES)
+    def test_flagged_without_its_fence(self, name):
+        flagged = False
+        try:
+            with simulate():
+                RACE_CASES[name].run(fenced=False)
+        except RaceError:
+            flagged = True
+        assert on_any_rank(flagged)
+
+
+class TestVariants(DistributedTest):
+    device = "cpu"
+
+    @pytest.mark.parametrize(("name", "stage"), cases(FIXED))
+    def test_no_race(self, name, stage):
+        config, model = variant(FIXED, name, stage)
+        steps = 3 if name in ("no_accumulation", "fp16_overflow") else 2
+        expected = train(on_stock(config, overlap_comm=False), model, steps)
+        for query in ("late", "early"):
+            with simulate(query):
+                run = train(config, model, steps, expect_fix=True)
+            assert_same(run, expected)

@@ -1,0 +1,52 @@
+"""The profiler's view of a late peer: does backward go on under the collective that waits for it?"""
+
+import json
+import time
+
+import deepspeed.comm as dist
+import pytest
+import torch
+from harness import DistributedTest
+from harness.race_cases import DEEP, ONE_BLOCK
+from harness.training import batches, engine_for, forward_backward, make_config, on_stock
+
+
+def kernels_run_past_the_next_launch(config, trace_file):
+    """On rank 0: compute kernels queued after the second bucket's collective that end while the first is resident."""
+    with engine_for(config, DEEP) as engine:
+        warm_up, batch = batches(2)
+        forward_backward(engine, warm_up)  # loading a kernel for the first time can wait for the device
+        engine.step()
+        if dist.get_rank() != 0:
+            dist.barrier()
+            time.sleep(1)
+            forward_backward(engine, batch)
+            return None
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            dist.barrier()
+            forward_backward(engine, batch)
+    profile.export_chrome_trace(str(trace_file))
+    kernels = [event for event in json.loads(trace_file.read_text())["traceEvents"] if event.get("cat") == "kernel"]
+    kernels.sort(key=lambda kernel: kernel["args"]["correlation"])  # the order of launch
+    collectives = [kernel for kernel in kernels if "nccl" in kernel["name"].lower()]
+    late = max(collectives, key=lambda kernel: kernel["dur"])
+    following = collectives[collectives.index(late) + 1]
+    return [
+        kernel
+        for kernel in kernels[kernels.index(following) :]
+        if "tanh" in kernel["name"].lower() and late["ts"] < kernel["ts"] < late["ts"] + late["dur"]
+    ]
+
+
+class TestOverlap(DistributedTest):
+    world_size = 2
+    device = "cuda"
+
+    @pytest.mark.parametrize("stage", [1, 2])
+    def test_compute_runs_under_a_late_collective(self, stage, tmp_path):
+        config = make_config(stage, ONE_BLOCK, gradient_accumulation_steps=1)
+        fixed = kernels_run_past_the_next_launch(config, tmp_path / "fixed.json")
+        stock = kernels_run_past_the_next_launch(on_stock(config), tmp_path / "stock.json")
+        if dist.get_rank() == 0:
+            assert len(fixed) >= 5, f"only {len(fixed)} of the blocks ran backward under the late collective"
+            assert not stock, "stock overlaps too, so this test no longer shows anything"

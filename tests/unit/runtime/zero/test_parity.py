@@ -1,0 +1,68 @@
+"""The fixes change no loss, gradient or weight."""
+
+import contextlib
+import io
+
+import deepspeed
+import pytest
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
+from harness import DistributedTest
+from harness.models import WIDTH, Stack
+from harness.training import assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
+from harness.variants import FIXED, KEPT_STOCK, UNEVEN, cases, variant
+
+
+def has_fix(stage):
+    return stage == 3 or not get_accelerator().is_synchronized_device()
+
+
+class TestParity(DistributedTest):
+    world_size = [2, 8]
+
+    @pytest.mark.parametrize("stage", [1, 2, 3])
+    def test_matches_stock_and_no_overlap(self, stage):
+        config, model = make_config(stage), {"hidden": (WIDTH, 7, 5 * WIDTH + 1), "bias": False}
+        fixed = train(config, model, expect_fix=has_fix(stage))
+        assert_same(fixed, train(on_stock(config), model, expect_fix=False))
+        assert_same(fixed, train(on_stock(config, overlap_comm=False), model))
+
+
+class TestVariants(DistributedTest):
+    world_size = 2
+
+    @pytest.mark.parametrize(("name", "stage"), cases(FIXED))
+    def test_matches_no_overlap(self, name, stage):
+        if not has_fix(stage):
+            pytest.skip("needs CUDA: the ring is idle on a CPU, where tests/simulated runs this case")
+        config, model = variant(FIXED, name, stage)
+        steps = 3 if name in ("no_accumulation", "fp16_overflow") else 2
+        fixed = train(config, model, steps, expect_fix=True)
+        assert_same(fixed, train(on_stock(config, overlap_comm=False), {**model, "streams": 0}, steps))
+
+    @pytest.mark.parametrize(("name", "stage"), cases(KEPT_STOCK))
+    def test_keeps_stock_and_says_why(self, name, stage):
+        config, reason = variant(KEPT_STOCK, name, stage)
+        with contextlib.redirect_stdout(io.StringIO()) as log:
+            kept = train(config, steps=1, expect_fix=False)
+        lines = [line for line in log.getvalue().splitlines() if "zero_overlay" in line]
+        assert [reason in line for line in lines] == [True] * (deepspeed.comm.get_rank() == 0)
+        assert_same(kept, train(on_stock(config), steps=1))
+
+    @pytest.mark.parametrize("stage", [1, 2, 3])
+    def test_matches_plain_torch(self, stage):
+        with engine_for(make_config(stage, gradient_accumulation_steps=1, gradient_clipping=0), UNEVEN) as engine:
+            torch.manual_seed(0)
+            plain = Stack(**UNEVEN).to(engine.device)
+            optimizer = torch.optim.SGD(plain.parameters(), lr=0.1, momentum=0.5)
+            for step, batch in enumerate(batches(3)):
+                forward_backward(engine, batch)
+                optimizer.zero_grad()
+                plain(torch.cat([batches(3, rank=rank)[step] for rank in range(2)])).backward()
+                gradients = [safe_get_full_grad(param) for param in engine.module.parameters()]
+                torch.testing.assert_close(gradients, [param.grad for param in plain.parameters()])
+                engine.step()
+                optimizer.step()
+            weights = [safe_get_full_fp32_param(param) for param in engine.module.parameters()]
+        torch.testing.assert_close(weights, list(plain.parameters()))
