@@ -1,12 +1,15 @@
 """One rank: joins the process group, then runs the tests that the driver posts."""
 
+import contextlib
 import faulthandler
 import gc
 import importlib
+import io
 import itertools
 import json
 import os
 import traceback
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -38,6 +41,8 @@ def serve(generation, rank, local_rank, world_size):
 
 def _join(store, rank, local_rank, world_size):
     torch.set_num_threads(1)
+    deepspeed.utils.logger.setLevel("ERROR")
+    warnings.simplefilter("ignore", FutureWarning)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # takes minutes to compile
     if get_accelerator().device_name() == "cuda":
         cards = torch.cuda.device_count()
@@ -55,12 +60,14 @@ def _join(store, rank, local_rank, world_size):
 
 
 def _run(job):
+    output = io.StringIO()
     try:
         test = getattr(importlib.import_module(job["module"]), job["class"])()
         arguments = {name: Path(value) if name == "tmp_path" else value for name, value in job["arguments"].items()}
-        getattr(test, job["method"])(**arguments)
+        with contextlib.redirect_stdout(output):
+            getattr(test, job["method"])(**arguments)
     except pytest.skip.Exception as skip:
         return ["skipped", skip.msg]
     except (Exception, pytest.fail.Exception):
-        return ["failed", traceback.format_exc()]
+        return ["failed", traceback.format_exc() + output.getvalue()[-2000:]]
     return ["passed", ""]
