@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch.distributed import TCPStore
 
-GRACE_SECONDS = 5  # for the other ranks to report, once one has failed
+GRACE_SECONDS = 3  # for the other ranks to report, once one has failed
 
 
 class Ranks:

@@ -48,22 +48,22 @@ def _only_the_flushing_producer():
 
 def _only_the_first_writer():
     slot_class = mechanism("buffer_ring").Slot
-    real = slot_class.prepare_write
+    real = slot_class.wait_until_writable
 
-    def prepare_write(slot):
+    def wait_until_writable(slot):
         if not vars(slot).get("written"):
             real(slot)
         slot.written = True
 
-    return mock.patch.object(slot_class, "prepare_write", prepare_write)
+    return mock.patch.object(slot_class, "wait_until_writable", wait_until_writable)
 
 
 def _no_slot_fence():
-    return without_fence("wait_event", "buffer_ring.prepare_write")
+    return without_fence("wait_event", "buffer_ring.wait_until_writable")
 
 
 def _no_hand_back():
-    return without_fence("record_stream", "buffer_ring.launched")
+    return without_fence("record_stream", "buffer_ring._hand_back")
 
 
 def _ring(stage, bucket, slots):

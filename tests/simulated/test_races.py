@@ -3,7 +3,8 @@
 import pytest
 from harness import DistributedTest
 from harness.race_cases import RACE_CASES
-from harness.training import assert_same, on_any_rank, on_stock, train
+from harness.scenarios import SCENARIOS
+from harness.training import assert_same, make_config, on_any_rank, on_stock, train
 from harness.variants import FIXED, cases, variant
 from simulator import RaceError, simulate
 
@@ -40,3 +41,12 @@ class TestVariants(DistributedTest):
             with simulate(query):
                 run = train(config, model, steps, expect_fix=True)
             assert_same(run, expected)
+
+    @pytest.mark.parametrize(("name", "stage"), cases(SCENARIOS))
+    def test_scenario(self, name, stage):
+        _, micro_step, model = SCENARIOS[name]
+        config = make_config(stage)
+        expected = train(on_stock(config, overlap_comm=False), model, 3, micro_step)
+        with simulate():
+            run = train(config, model, 3, micro_step, expect_fix=True)
+        assert_same(run, expected)

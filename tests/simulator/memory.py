@@ -134,7 +134,7 @@ class Memory:
                 leftovers[operation.stream] = operation
 
     def _active_bytes(self):
-        self._deferred = [entry for entry in self._deferred if not all(map(self._timeline.has_passed, entry[1]))]
+        self._deferred = [entry for entry in self._deferred if not all(map(self._timeline.query, entry[1]))]
         return self.allocated_bytes + sum(nbytes for nbytes, _ in self._deferred)
 
     def _make_room(self, nbytes):

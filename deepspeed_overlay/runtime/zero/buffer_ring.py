@@ -6,12 +6,11 @@ Note [Slot fence]
     end of its last reduction (#5606). For a new one it is the allocation, because the allocator hands out memory on
     which the allocating stream may still have work queued.
 
-Note [Borrowed memory]
-    The ring owns as many buffers as double buffering needs, and borrows the rest of its budget while reductions are
-    late. Borrowed memory must never be why an allocation elsewhere in backward fails, and the ring can't catch such
-    a failure. So it hands a borrowed buffer back the moment its reduction is queued, tagged with the reduction
-    stream. The allocator then reuses it after exactly that reduction, and waits for that reduction itself when it
-    runs out. The ring keeps only the event, to count the bytes.
+Note [Loans]
+    The ring never holds more buffers than double buffering would. To go on past late reductions it hands the newest
+    buffer back to the allocator, tagged with the reduction stream, and allocates another. The allocator reuses such
+    a loan after exactly that reduction, and waits for the reduction itself when it runs out. So the ring is never why
+    an allocation elsewhere in backward fails, which it could not catch. It keeps the event, to count the bytes.
 """
 
 from collections import deque
@@ -27,10 +26,9 @@ from .stream_events import Event, Stream, record_event
 class Slot:
     buffer: torch.Tensor
     fence: Event
-    borrowed: bool
     launch_number: int = 0
 
-    def prepare_write(self) -> None:
+    def wait_until_writable(self) -> None:
         """Call on each stream that writes to the buffer, before it does. See Note [Slot fence]."""
         get_accelerator().current_stream().wait_event(self.fence)
 
@@ -43,18 +41,18 @@ class _Loan:
 
 
 class BufferRing:
-    def __init__(self, stream: Stream, numel: int, dtype: torch.dtype, owned_slots: int, budget: int) -> None:
-        """``stream`` runs the reductions. ``owned_slots`` buffers are allowed whatever the ``budget`` in bytes."""
+    def __init__(self, stream: Stream, numel: int, dtype: torch.dtype, max_owned: int, budget: int) -> None:
+        """``stream`` runs the reductions. ``max_owned`` buffers are allowed whatever the ``budget`` in bytes."""
         self._stream = stream
         self._numel = numel
         self._dtype = dtype
         self._slot_bytes = numel * dtype.itemsize
-        self._max_owned = owned_slots
+        self._max_owned = max_owned
         self._launches = 0
         self._owned = 0
         self._launched: deque[Slot] = deque()
         self._loans: deque[_Loan] = deque()
-        self._retries_before_borrowing: int | None = None
+        self._retries_before_loans: int | None = None
         self.budget = budget
         self.held_bytes = 0
 
@@ -63,40 +61,34 @@ class BufferRing:
         self._forget_finished_loans()
         if self._launched and self._launched[0].fence.query():
             return self._launched.popleft()
-        while self._owned >= self._max_owned and self.held_bytes + self._slot_bytes > self.budget:
-            if self._launched and not (self._loans and self._loans[0].launch_number < self._launched[0].launch_number):
-                return self._launched.popleft()
-            if not self._loans:
-                break
-            self._await_oldest_loan()
+        if self._launched and self._owned >= self._max_owned:
+            while self.held_bytes + self._slot_bytes > self.budget:
+                if not self._loans or self._launched[0].launch_number < self._loans[0].launch_number:
+                    return self._launched.popleft()
+                self._retire_oldest_loan()
+            self._hand_back(self._launched.pop())
         try:
             return self._allocate()
         except torch.cuda.OutOfMemoryError:
             if not self._launched:
                 raise
             # A failed allocation flushes the allocator's cache, which is too slow to repeat in every backward.
-            self._max_owned = self._owned
-            self.budget = self._owned * self._slot_bytes
+            self.budget, self._max_owned = 0, self._owned
             return self._launched.popleft()
 
     def launched(self, slot: Slot) -> None:
         """Give a slot back, once every reader of it is queued on the reduction stream."""
         self._launches += 1
-        if slot.borrowed:
-            slot.buffer.record_stream(self._stream)  # Note [Borrowed memory]
-            self._loans.append(_Loan(self._slot_bytes, record_event(self._stream), self._launches))
-        else:
-            self._launched.append(Slot(slot.buffer, record_event(self._stream), False, self._launches))
+        self._launched.append(Slot(slot.buffer, record_event(self._stream), self._launches))
 
     def launched_in_place(self, nbytes: int) -> None:
-        """Count a gradient that was too large for a slot, and whose reduction was just queued, as borrowed."""
+        """Count as a loan the gradients that are being reduced where they lie, outside any slot."""
         self._forget_finished_loans()
         while self._loans and self.held_bytes + nbytes > self.budget:
-            self._await_oldest_loan()
-        self._start_borrowing()
+            self._retire_oldest_loan()
         self._launches += 1
         self.held_bytes += nbytes
-        self._loans.append(_Loan(nbytes, record_event(self._stream), self._launches))
+        self._add_loan(_Loan(nbytes, record_event(self._stream), self._launches))
 
     def clear(self) -> None:
         """Drop every buffer. The caller has waited for the reduction stream."""
@@ -104,29 +96,33 @@ class BufferRing:
         self._loans.clear()
         self._owned = self.held_bytes = 0
         # The allocator takes loans back by flushing its cache, which costs more than the overlap gains.
-        if self._retries_before_borrowing is not None and _allocator_retries() > self._retries_before_borrowing:
+        if self._retries_before_loans is not None and _allocator_retries() > self._retries_before_loans:
             self.budget //= 2
-        self._retries_before_borrowing = None
+        self._retries_before_loans = None
 
     def _allocate(self) -> Slot:
         accelerator = get_accelerator()
-        borrowed = self._owned >= self._max_owned
-        if borrowed:
-            self._start_borrowing()
         buffer = torch.empty(self._numel, dtype=self._dtype, device=accelerator.current_device_name())
-        self._owned += not borrowed
+        self._owned += 1
         self.held_bytes += self._slot_bytes
-        return Slot(buffer, record_event(accelerator.current_stream()), borrowed)
+        return Slot(buffer, record_event(accelerator.current_stream()))
 
-    def _start_borrowing(self) -> None:
-        if self._retries_before_borrowing is None:
-            self._retries_before_borrowing = _allocator_retries()
+    def _hand_back(self, slot: Slot) -> None:
+        """See Note [Loans]."""
+        slot.buffer.record_stream(self._stream)
+        self._owned -= 1
+        self._add_loan(_Loan(self._slot_bytes, record_event(self._stream), self._launches))
+
+    def _add_loan(self, loan: _Loan) -> None:
+        if self._retries_before_loans is None:
+            self._retries_before_loans = _allocator_retries()
+        self._loans.append(loan)
 
     def _forget_finished_loans(self) -> None:
         while self._loans and self._loans[0].done.query():
             self.held_bytes -= self._loans.popleft().nbytes
 
-    def _await_oldest_loan(self) -> None:
+    def _retire_oldest_loan(self) -> None:
         # The host waits, not a stream: the allocator frees a loan only when it sees that the event has passed.
         loan = self._loans.popleft()
         loan.done.synchronize()

@@ -48,7 +48,7 @@ class RingReduction:
             if comm_dtype not in self._filling:
                 self._filling[comm_dtype] = self.ring.take()
                 _point_at(bucket, self._filling[comm_dtype].buffer)
-            self._filling[comm_dtype].prepare_write()
+            self._filling[comm_dtype].wait_until_writable()
 
     def start_flush(self, optimizer: Any, comm_dtype: torch.dtype | None) -> list[_Flush]:
         """Note what the bucket of ``comm_dtype``, or every bucket, holds before DeepSpeed reduces and clears it."""
