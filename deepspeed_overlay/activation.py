@@ -16,6 +16,7 @@ _MIRRORS = (
     "engine",
     "zero.stage_1_and_2",
     "zero.stage3",
+    "zero.parameter_offload",
     "zero.partition_parameters",
     "zero.partitioned_param_coordinator",
 )

@@ -5,7 +5,7 @@ from typing import Any
 from deepspeed.runtime.engine import DeepSpeedEngine
 
 from ..seams import Stock, around
-from .zero.gather_schedule import attach_gather_schedule
+from .zero.gather_setup import attach_gather_schedule
 from .zero.gradient_release import attach_gradient_release
 from .zero.ring_reduction import attach_ring_reduction
 

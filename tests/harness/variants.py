@@ -31,6 +31,9 @@ FIXED = {
     "leaf_modules": ((3,), {"zero": {"leaf_module": {"name_suffixes": ["blocks.2", "blocks.3"]}}}, {}),
     "low_ceilings": ((3,), {"zero": {"stage3_max_live_parameters": LAYER, "stage3_max_reuse_distance": 0}}, {}),
     "optimizer_offload": ((3,), {"zero": {"offload_optimizer": OFFLOAD}}, UNEVEN),
+    "parameter_offload": ((3,), {"zero": {"offload_param": OFFLOAD, "offload_optimizer": OFFLOAD}}, UNEVEN),
+    "hpz": ((3,), {"zero": {"zero_hpz_partition_size": 2}}, UNEVEN),
+    "predivide": ((3,), {"gradient_predivide_factor": 3.0}, UNEVEN),
     "no_overlap": ((3,), {"zero": {"overlap_comm": False}}, {}),
 }
 
@@ -40,7 +43,7 @@ KEPT_STOCK = {
     "optimizer_offload": ((2,), {"zero": {"offload_optimizer": OFFLOAD}}, "optimizer offload"),
     "not_contiguous": ((2,), {"zero": {"contiguous_gradients": False}}, "contiguous_gradients=false"),
     "reduce_to_owner": ((2,), {"zero": {"use_multi_rank_bucket_allreduce": False}}, "use_multi_rank_bucket_allreduce"),
-    "parameter_offload": ((3,), {"zero": {"offload_param": OFFLOAD}}, "parameter offload"),
+    "all_reduce_fetch": ((3,), {"zero": {"stage3_use_all_reduce_for_fetch_params": True}}, "all_reduce_for_fetch"),
     "all_reduce": ((3,), {"zero": {"reduce_scatter": False}}, "reduce_scatter=false"),
     "ring_switched_off": ((2,), {"overlay": {"reduce_ring": False}}, "zero_overlay.reduce_ring=false"),
     "release_switched_off": ((3,), {"overlay": {"event_release": False}}, "zero_overlay.event_release=false"),

@@ -32,6 +32,7 @@ class Step(NamedTuple):
 class Limits:
     prefetch_bytes: int  # prefetch stops at the weight that crosses this
     batch_bytes: int  # and resumes when there is this much room, so that small weights share a collective
+    outlier_bytes: int  # a larger weight, such as an LM head, sets the peak: nothing is prefetched beside it
     max_live_numel: int
     max_reuse_numel: int
 
@@ -93,12 +94,14 @@ class GatherPlan:
         prefetch: list[list[int]] = [[] for _ in steps]
         arriving = [0] * len(steps)  # prefetched bytes, by the step that needs them
         cursor = ahead = live = 0
+        outliers: set[int] = set()  # those in use, or kept for their next use
         for index, step in enumerate(steps):
             while cursor < len(gathers) and gathers[cursor].needed_at <= index:  # gathered on demand
                 live += gathers[cursor].weight.numel
                 cursor += 1
             ahead -= arriving[index]
-            if ahead == 0 or ahead + limits.batch_bytes <= limits.prefetch_bytes:
+            outliers.update(w.id for w in step.weights if w.nbytes > limits.outlier_bytes and not w.persistent)
+            if not outliers and (ahead == 0 or ahead + limits.batch_bytes <= limits.prefetch_bytes):
                 while cursor < len(gathers) and ahead < limits.prefetch_bytes and live < limits.max_live_numel:
                     weight, needed_at, released_at = gathers[cursor]
                     if released_at >= index:
@@ -108,5 +111,7 @@ class GatherPlan:
                     ahead += weight.nbytes
                     live += weight.numel
                     cursor += 1
-            live -= sum(w.numel for w in step.weights if not w.persistent and (w.id, index) not in self._kept)
+            released = [w for w in step.weights if not w.persistent and (w.id, index) not in self._kept]
+            live -= sum(weight.numel for weight in released)
+            outliers.difference_update(weight.id for weight in released)
         return prefetch

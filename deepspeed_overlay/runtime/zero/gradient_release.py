@@ -1,19 +1,19 @@
 # SPDX-License-Identifier: Apache-2.0
 """Reduces ZeRO-3 gradients as they arrive, with no permanent bucket, and releases each at an event.
 
-DeepSpeed's own flush still averages and partitions. It gets small batches, so a large gradient travels alone and
-needs no interleaved copy, and the gradients are taken from it before it would call ``record_stream`` on them.
+A large gradient travels alone and in place. Small ones wait in DeepSpeed's bucket list, and share a collective.
 """
 
-import sys
 from collections import defaultdict
 from typing import Any
 
 import torch
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.utils import assert_ints_same_as_other_ranks
 
 from .release_queue import ReleaseQueue
+from .storage_users import shares_memory
 from .stream_events import Stream, record_event
 from .weight_gather import BATCH_BYTES_PER_RANK
 
@@ -21,48 +21,97 @@ from .weight_gather import BATCH_BYTES_PER_RANK
 class GradientRelease:
     def __init__(self, optimizer: Any, budget: int) -> None:
         batch_bytes = BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group)
-        self.batch_numel = min(optimizer.reduce_bucket_size, batch_bytes // optimizer.communication_data_type.itemsize)
-        self.queue = ReleaseQueue(budget)
+        self._batch_numel = min(optimizer.reduce_bucket_size, batch_bytes // optimizer.communication_data_type.itemsize)
         self._producers: dict[torch.dtype, set[Stream]] = defaultdict(set)
-        self._reducing: list[torch.Tensor] = []
+        self.queue = ReleaseQueue(budget)
 
-    def added(self, optimizer: Any, param: Any) -> torch.dtype | None:
-        """Call after the hook of ``param``. Returns the dtype of its bucket if that is now full."""
+    def add(self, optimizer: Any, param: Any) -> None:
+        """Take the gradient that the current stream has just produced."""
+        if param.grad is None or not getattr(param, "ds_grad_is_ready", True):
+            return
         comm_dtype = optimizer.get_param_comm_dtype(param)
-        self._producers[comm_dtype].add(get_accelerator().current_stream())
-        return comm_dtype if optimizer.ipg_buckets[comm_dtype].elements >= self.batch_numel else None
+        producer = get_accelerator().current_stream()
+        if param.ds_numel >= self._batch_numel:
+            self._reduce(optimizer, [param], comm_dtype, {producer})
+            return
+        bucket = optimizer.ipg_buckets[comm_dtype]
+        if bucket.params and bucket.params[0].ds_process_group is not param.ds_process_group:
+            self.flush(optimizer, comm_dtype)
+        self._producers[comm_dtype].add(producer)
+        bucket.params.append(param)
+        bucket.elements += param.ds_numel
+        if bucket.elements >= self._batch_numel:
+            self.flush(optimizer, comm_dtype)
 
-    def start_reduce(self, optimizer: Any, params: list[Any], comm_dtype: torch.dtype) -> None:
-        """On the reduction stream: hold the gradients, and put them in the form that the bucket gave them."""
-        self._reducing = [param.grad.detach() for param in params]
-        for param in params:
-            # A lone gradient is reduced in place, but its memory may also be the gradient of an activation that
-            # backward has yet to read. So it is copied, unless it is too large for DeepSpeed to copy either.
-            copy = len(params) == 1 and param.ds_numel <= optimizer.reduce_bucket_size
-            param.grad.data = param.grad.to(comm_dtype, memory_format=torch.contiguous_format, copy=copy).contiguous()
+    def flush(self, optimizer: Any, comm_dtype: torch.dtype) -> None:
+        bucket = optimizer.ipg_buckets[comm_dtype]
+        # A weight is listed twice if two checkpointed segments share it, and has no gradient after zero_grad().
+        by_id = {param.ds_id: param for param in bucket.params if param.grad is not None}
+        bucket.clear_params()
+        producers = self._producers.pop(comm_dtype, set())
+        if by_id:
+            self._reduce(optimizer, [by_id[ds_id] for ds_id in sorted(by_id)], comm_dtype, producers)
 
-    def finish_reduce(self, params: list[Any]) -> None:
-        for param in params:
+    @torch.no_grad()
+    def _reduce(self, optimizer: Any, params: list[Any], comm_dtype: torch.dtype, producers: set[Stream]) -> None:
+        gradients = [param.grad for param in params]
+        for param, gradient in zip(params, gradients, strict=True):
+            if gradient.numel() != param.ds_numel:
+                raise RuntimeError(f"{param.ds_summary()} has a gradient of {gradient.numel()} elements")
             param.grad = None
-
-    def flushed(self, optimizer: Any, comm_dtype: torch.dtype) -> None:
-        """Call after a flush, when every reader of its gradients is queued."""
-        gradients, self._reducing = self._reducing, []
         stream = optimizer.reduce_and_partition_stream
-        if gradients and stream is not None:
-            self.queue.push(gradients, frozenset(self._producers.pop(comm_dtype, ())), record_event(stream))
+        if stream is not None:
+            for producer in producers:
+                stream.wait_stream(producer)
+        try:
+            with get_accelerator().stream(stream):
+                if optimizer.enable_sanity_checks:
+                    assert_ints_same_as_other_ranks([param.ds_id for param in params])
+                partitions = _reduce_scatter(optimizer, gradients, comm_dtype, params[0].ds_process_group)
+                optimizer.partition_grads(params, partitions)
+        finally:
+            if stream is not None:
+                self.queue.push(gradients, frozenset(producers), record_event(stream))
+
+
+def _reduce_scatter(optimizer: Any, gradients: list[torch.Tensor], dtype: torch.dtype, group: Any) -> list[torch.Tensor]:
+    """This rank's part of each averaged gradient. The arithmetic is DeepSpeed's, step for step."""
+    ranks, rank = dist.get_world_size(group), dist.get_rank(group)
+    # A gradient's memory may also be the gradient of an activation that backward has yet to read.
+    in_place = len(gradients) == 1 and not shares_memory(gradients[0])
+    blocks = [_by_rank(gradient.to(dtype), ranks) for gradient in gradients]
+    rows = blocks[0] if in_place else torch.cat(blocks, dim=1)
+    predivide = optimizer.gradient_predivide_factor if optimizer.postscale_gradients else 1.0
+    if predivide != 1.0:
+        rows.div_(predivide)
+    own = rows.div_(ranks)[rank]
+    dist.reduce_scatter_fn(own, rows.view(-1), group=group)
+    for factor in (predivide, optimizer.sequence_parallel_size):
+        if factor != 1:
+            own.mul_(factor)
+    parts = own.split_with_sizes([block.shape[1] for block in blocks])
+    return [
+        part if gradient.numel() % ranks == 0 else part[: max(0, gradient.numel() - rank * len(part))]
+        for gradient, part in zip(gradients, parts, strict=True)
+    ]
+
+
+def _by_rank(gradient: torch.Tensor, ranks: int) -> torch.Tensor:
+    """One row for each rank, padded with zeros."""
+    flat = gradient.contiguous().view(-1)
+    if padding := -flat.numel() % ranks:
+        flat = torch.nn.functional.pad(flat, (0, padding))
+    return flat.view(ranks, flat.numel() // ranks)
 
 
 def attach_gradient_release(engine: Any, optimizer: Any) -> None:
     """Goes with the gather schedule: each lets the host run ahead, which the other's stock form can't bound."""
     offload = getattr(optimizer, "parameter_offload", None)
-    if offload is None or offload.param_coordinator.gather_schedule is None:
+    if offload is None or offload.param_coordinator.module_hooks is None:
         return
+    schedule = offload.param_coordinator.module_hooks.schedule
     budget = engine._config.zero_overlay.reduce_budget
-    if budget is None:
-        budget = offload.param_coordinator.gather_schedule.limits.prefetch_bytes
-    optimizer.gradient_release = GradientRelease(optimizer, budget)
-    optimizer.contiguous_gradients = False
+    optimizer.gradient_release = GradientRelease(optimizer, schedule.limits.prefetch_bytes if budget is None else budget)
+    schedule.before_outlier = optimizer.gradient_release.queue.drain  # its gradient is about to set the peak
     for bucket in optimizer.ipg_buckets.values():
         bucket.buffer = None
-    optimizer.max_param_reduce_events = sys.maxsize  # the queue bounds memory without blocking the host

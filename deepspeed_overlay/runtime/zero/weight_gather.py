@@ -71,7 +71,7 @@ class WeightGatherer:
         """Start to gather ``params``, which every rank gives in the same order. ``home`` is the current stream."""
         accelerator = get_accelerator()
         device = accelerator.current_device_name()
-        for batch in self._batches(params):
+        for batch in [params] if len(params) == 1 else self._batches(params):
             outputs = [torch.empty(p.ds_numel_aligned, dtype=p.ds_tensor.dtype, device=device) for p in batch]
             if self._stream is not None:
                 self._stream.wait_stream(home)  # Note [Home stream]
@@ -79,7 +79,8 @@ class WeightGatherer:
                 _all_gather(batch, outputs)
             filled = None if self._stream is None else record_event(self._stream)
             for param, output in zip(batch, outputs, strict=True):
-                yield param, GatheredWeight(output[: param.ds_numel].view(param.ds_shape), home, filled)
+                unpadded = output if param.ds_numel == param.ds_numel_aligned else output[: param.ds_numel]
+                yield param, GatheredWeight(unpadded.view(param.ds_shape), home, filled)
 
     def _batches(self, params: Sequence[Any]) -> list[list[Any]]:
         """Large weights alone and small ones together, in the order in which they are first needed."""
@@ -90,7 +91,7 @@ class WeightGatherer:
             if nbytes >= self._batch_bytes:
                 batches.append([param])
                 continue
-            kind = (param.ds_process_group, get_allgather_dtype(param, param.ds_tensor))
+            kind = (_source(param)[1], get_allgather_dtype(param, param.ds_tensor))
             batch, total = filling.pop(kind, ([], 0))
             if not batch:
                 batches.append(batch)
@@ -104,21 +105,27 @@ def gathered_bytes(param: Any) -> int:
     return int(param.ds_numel * param.ds_tensor.element_size())
 
 
-def _all_gather(params: list[Any], outputs: list[torch.Tensor]) -> None:
+def _source(param: Any) -> tuple[torch.Tensor, Any]:
+    """The shard to send, and its group. Under hpZ that is the secondary shard, from first use to the next step."""
+    if param.ds_secondary_tensor is not None:
+        return param.ds_secondary_tensor, param.ds_zero_param_process_group
+    return param.ds_tensor, param.ds_process_group
+
+
+def _all_gather(params: Sequence[Any], outputs: list[torch.Tensor]) -> None:
     """One collective on the current stream, which also owns the temporaries.
 
     The call is a blocking one, which holds up the stream and not the host. Before torch 2.8 an asynchronous one would
     make NCCL call ``record_stream`` on the output.
     """
-    group, device = params[0].ds_process_group, outputs[0].device
+    group, device = _source(params[0])[1], outputs[0].device
     wire_dtype = get_allgather_dtype(params[0], params[0].ds_tensor)
-    shards = [param.ds_tensor.to(device, wire_dtype) for param in params]
+    shards = [_source(param)[0].to(device, wire_dtype, non_blocking=True) for param in params]
     if len(params) == 1 and outputs[0].dtype == wire_dtype:
         dist.allgather_fn(outputs[0], shards[0], group=group)
         return
-    ranks = params[0].ds_zero_partition_world_size
     sizes = [shard.numel() for shard in shards]
-    staging = torch.empty(ranks, sum(sizes), dtype=wire_dtype, device=device)
+    staging = torch.empty(dist.get_world_size(group), sum(sizes), dtype=wire_dtype, device=device)
     dist.allgather_fn(staging.view(-1), torch.cat(shards), group=group)
-    for output, columns in zip(outputs, staging.split(sizes, dim=1), strict=True):
+    for output, columns in zip(outputs, staging.split_with_sizes(sizes, dim=1), strict=True):
         output.view_as(columns).copy_(columns)

@@ -1,0 +1,75 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Decides whether a ZeRO-3 engine gets the gather schedule, and with which limits."""
+
+from typing import Any
+
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from deepspeed.runtime.zero.utils import is_quantized_param
+
+from .gather_plan import Limits, auto_prefetch_bytes
+from .gather_schedule import GatherSchedule
+from .module_hooks import ModuleHooks
+from .overlay_report import fix_applies, report
+from .weight_gather import BATCH_BYTES_PER_RANK, gathered_bytes
+
+
+def attach_gather_schedule(engine: Any, optimizer: Any) -> None:
+    offload = getattr(optimizer, "parameter_offload", optimizer)
+    if not isinstance(offload, DeepSpeedZeRoOffload):
+        return
+    config = engine._config.zero_config
+    params = list(engine.module.parameters())
+    trains = optimizer is not offload
+    obstacles = {
+        type(optimizer).__name__: trains and type(optimizer) is not DeepSpeedZeroOptimizer_Stage3,
+        "a world size of 1": all(param.ds_zero_partition_world_size == 1 for param in params),
+        "NVMe offload": (trains and optimizer.swap_optimizer) or any(p.nvme_swapper is not None for p in params),
+        "hpZ with parameter offload": offload.offload_device is not None and config.zero_hpz_partition_size > 1,
+        "quantized weights": config.zero_quantized_weights
+        or config.zero_quantized_nontrainable_weights
+        or any(map(is_quantized_param, params)),
+        "quantized gradients": config.zero_quantized_gradients,
+        "stage3_use_all_reduce_for_fetch_params": config.use_all_reduce_for_fetch_params,
+        "stage3_module_granularity_threshold": offload.fast_sharding_for_leaf_module,
+        "reduce_scatter=false": trains and not optimizer.reduce_scatter,
+        "expert parallelism": engine.has_moe_layers,
+    }
+    coordinator = offload.param_coordinator
+    if fix_applies(engine, "event_release", obstacles):
+        limits = _limits(engine, offload)
+        coordinator.module_hooks = ModuleHooks(GatherSchedule(limits))
+        for handle in (*offload.forward_hooks, *offload.backward_hooks):
+            handle.remove()
+        offload.forward_hooks, offload.backward_hooks = coordinator.module_hooks.register(offload.module), []
+        report(engine, f"event_release is on, prefetching {limits.prefetch_bytes / 1e6:,.0f} MB ahead")
+    else:
+        has_streams = not get_accelerator().resolves_data_dependency() and not get_accelerator().is_synchronized_device()
+        coordinator.fences_shard_writes = engine._config.zero_overlay.event_release and has_streams
+
+
+def _limits(engine: Any, offload: Any) -> Limits:
+    params = list(engine.module.parameters())
+    element_size = max(params, key=gathered_bytes).ds_tensor.element_size()
+    batch_bytes = BATCH_BYTES_PER_RANK * dist.get_world_size()
+    sizes = [sum(map(gathered_bytes, module.parameters(recurse=False))) for module in engine.module.modules()]
+    typical_bytes = auto_prefetch_bytes(sizes)
+    prefetch_bytes = engine._config.zero_overlay.prefetch_budget
+    if prefetch_bytes is None:
+        prefetch_bytes = max(typical_bytes, offload._prefetch_bucket_sz * element_size)
+    if offload._prefetch_bucket_sz == 0:
+        prefetch_bytes = 0
+    prefetch_bytes = min(prefetch_bytes, offload._max_available_parameters_in_numel * element_size)
+    if prefetch_bytes:
+        batch_bytes = min(batch_bytes, prefetch_bytes // 2)
+    if engine.zero_allgather_sequential():
+        batch_bytes = 0
+    return Limits(
+        prefetch_bytes,
+        batch_bytes,
+        max(prefetch_bytes, typical_bytes),
+        offload._max_available_parameters_in_numel,
+        offload._max_reuse_distance_in_numel,
+    )

@@ -1,0 +1,185 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The hooks that tell a ``GatherSchedule`` when each module runs, forward and backward.
+
+They stand in for DeepSpeed's four hooks per module, which cost more host time than a small layer takes on the device.
+The autograd graph gets the same identity nodes as with those, around weightless modules too: the nodes decide the
+order in which gradients are summed, and so the last bit of the weights.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero import parameter_offload
+from deepspeed.runtime.zero.partition_parameters import register_external_parameter
+from deepspeed.runtime.zero.utils import apply_to_tensors_only
+from deepspeed.utils import z3_leaf_module
+
+from .gather_schedule import GatherSchedule
+from .saved_views import unpin_saved_views
+from .storage_users import shares_memory
+
+_users = itertools.count(-1, -1)  # for ds_active_sub_modules, where DeepSpeed puts module ids from 0 up
+
+
+class _OnBackward(torch.autograd.Function):
+    """The identity, which calls back when backward passes it."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: torch.Tensor, callback: Callable[[], None] | None) -> torch.Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        ctx.callback = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        if ctx.callback is not None:
+            ctx.callback()
+        return gradients[0], None
+
+
+# Function.apply inspects the signature on every call, which only torch.func's transforms need.
+_apply_directly = super(torch.autograd.Function, _OnBackward).apply  # type: ignore[misc]
+
+
+def _mark(tensor: torch.Tensor, callback: Callable[[], None] | None) -> Any:
+    if torch._C._are_functorch_transforms_active():
+        return _OnBackward.apply(tensor, callback)
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return _apply_directly(tensor, callback)
+    return tensor.detach()
+
+
+class _Call:
+    """One call of a module. Its backward begins at any of its outputs, and ends at the last of its inputs."""
+
+    __slots__ = ("hooks", "params", "user", "recompute", "first_node", "inputs", "inputs_left")
+
+    def __init__(self, hooks: "ModuleHooks", params: list[Any]) -> None:
+        self.hooks = hooks
+        self.params = params
+        self.user = next(_users)
+        self.recompute = _in_backward()
+        self.first_node = torch.autograd._get_sequence_nr()
+        self.inputs = self.inputs_left = 0
+
+    def mark_input(self, tensor: torch.Tensor) -> Any:
+        self.inputs += tensor.requires_grad
+        return _mark(tensor, self.input_done if self.params else None)
+
+    @torch.compiler.disable
+    def output_reached(self) -> None:
+        with self.hooks.lock:
+            if self not in self.hooks.in_backward:
+                self.hooks.in_backward[self] = None
+                self.inputs_left = self.inputs
+                self.hooks.schedule.acquire(self.params, self.user)
+
+    @torch.compiler.disable
+    def input_done(self) -> None:
+        with self.hooks.lock:
+            self.inputs_left -= 1
+            if self.inputs_left == 0 and self in self.hooks.in_backward:
+                del self.hooks.in_backward[self]
+                self.hooks.schedule.release(self.params, self.user)
+
+
+class ModuleHooks:
+    def __init__(self, schedule: GatherSchedule) -> None:
+        self.schedule = schedule
+        self.in_backward: dict[_Call, None] = {}
+        self.lock = threading.RLock()  # autograd has a thread per device
+        self._in_forward: list[tuple[Any, _Call]] = []
+
+    def register(self, root: Any) -> list[Any]:
+        """Hook ``root`` and the modules under it. Returns the handles."""
+        before, after = torch.compiler.disable(self._before), torch.compiler.disable(self._after)
+        handles, seen, todo = [], set(), [root]
+        while todo:
+            module = todo.pop()
+            if module not in seen:
+                seen.add(module)
+                handles.append(module.register_forward_pre_hook(before))
+                handles.append(module.register_forward_hook(after, always_call=True))
+                todo.extend([] if z3_leaf_module(module) else module.children())
+        return handles
+
+    def begin_pass(self) -> None:
+        if not _in_backward():  # else checkpointing is recomputing the whole model
+            self.end_backward()
+            self.schedule.begin_pass()
+
+    def end_backward(self) -> None:
+        """Release for the calls whose inputs got no gradient, and for those of a backward that raised."""
+        while self.in_backward:
+            call, _ = self.in_backward.popitem()
+            self.schedule.release(call.params, call.user)
+        self.schedule.release_idle()
+
+    def _before(self, module: Any, args: tuple[Any, ...]) -> Any:
+        call = _Call(self, _params_of(module))
+        self._in_forward.append((module, call))
+        parameter_offload.FWD_MODULE_STACK.append(module)  # where DeepSpeed registers the external weights it finds
+        if call.params:
+            self.schedule.acquire(call.params, call.user, call.recompute)
+        return apply_to_tensors_only(call.mark_input, args)
+
+    def _after(self, module: Any, args: tuple[Any, ...], output: Any) -> Any:
+        """Also runs when the module, or an earlier hook, has raised."""
+        if not self._in_forward or self._in_forward[-1][0] is not module:
+            return None
+        _, call = self._in_forward.pop()
+        parameter_offload.FWD_MODULE_STACK.pop()
+        outputs: list[torch.Tensor] = []
+        if module._external_params:
+            call.params = _params_of(module)  # it may have found more
+
+        def mark_output(tensor: torch.Tensor) -> Any:
+            outputs.append(tensor)
+            return _mark(tensor, call.output_reached if call.params else None)
+
+        marked = apply_to_tensors_only(mark_output, output, _unknown_output if call.params else None)
+        for value in outputs or getattr(output, "__dict__", {}).values():
+            param = value if hasattr(value, "ds_id") else getattr(value, "ds_param_alias", None)
+            if isinstance(param, torch.Tensor):
+                _pass_to_caller(module, param)
+        if call.params:
+            if torch.is_grad_enabled() and not call.recompute and not torch._C._are_functorch_transforms_active():
+                pinned = [param for param in call.params if not param.ds_persist and shares_memory(param)]
+                if pinned:
+                    unpin_saved_views(pinned, outputs, call.first_node)
+            self.schedule.release(call.params, call.user, call.recompute)
+        return marked
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _params_of(module: Any) -> list[Any]:
+    own = module.parameters() if z3_leaf_module(module) else dict.values(module._parameters)
+    params = [param for param in own if param is not None]
+    if len(params) > 1 or module._external_params:
+        by_id = {param.ds_id: param for param in (*params, *module._external_params.values())}
+        return [by_id[ds_id] for ds_id in sorted(by_id)]
+    return params
+
+
+def _pass_to_caller(module: Any, param: Any) -> None:
+    """``module`` returned a weight, which must stay gathered for whoever called it."""
+    callers = parameter_offload.FWD_MODULE_STACK
+    if not any(id(param) in caller._external_params for caller in callers):
+        param.is_external_param = True
+        register_external_parameter(callers[-1], param)
+        module._external_params.pop(id(param), None)
+        param.all_gather()
+
+
+def _unknown_output(value: object) -> str:
+    return f"ZeRO-3 can't find tensors in a module's output of type {type(value)}, so backward may miss its weights."

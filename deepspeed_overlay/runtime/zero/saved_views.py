@@ -1,0 +1,82 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Keeps the views that autograd saves, as in ``x @ w.t()``, from holding a released weight in memory.
+
+Each such view is swapped for its shape and offset, and is cut again from the weight that backward gathers. No storage
+is ever freed under a tensor, so a view that the user holds stays valid.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+
+class _View(NamedTuple):
+    param: Any
+    size: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+class _Other(NamedTuple):
+    tensor: torch.Tensor
+    version: int
+
+
+def unpin_saved_views(params: Sequence[Any], outputs: Sequence[torch.Tensor], first_node: int) -> None:
+    """``params`` are gathered. Covers the nodes that lead to ``outputs``, from the sequence number ``first_node``."""
+    pack = functools.partial(_pack, {param.untyped_storage().data_ptr(): param for param in params})
+    for saved in _saved_tensors(outputs, first_node):
+        try:
+            saved.register_hooks(pack, _unpack)
+        except RuntimeError:
+            continue  # it is None, or other hooks hold it, such as checkpointing's or an inner module's
+
+
+def _saved_tensors(outputs: Sequence[torch.Tensor], first_node: int) -> Iterator[Any]:
+    todo: list[Any] = [output.grad_fn for output in outputs]
+    seen = set()
+    while todo:
+        node = todo.pop()
+        if node is None or node in seen or node._sequence_nr() < first_node:
+            continue
+        seen.add(node)
+        todo.extend(child for child, _ in node.next_functions)
+        for name in _saved_names(type(node)):
+            try:
+                saved = getattr(node, name)
+            except RuntimeError:
+                continue  # a backward inside the module has freed it
+            yield from saved if isinstance(saved, tuple) else [saved]
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(node_class: type) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
+def _pack(params_by_address: dict[int, Any], tensor: torch.Tensor) -> _View | _Other:
+    if hasattr(tensor, "ds_id"):
+        return _Other(tensor, tensor._version)  # the parameter itself, which follows its gathers
+    if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_complex():
+        param = params_by_address.get(tensor.untyped_storage().data_ptr())
+        if param is not None and param.dtype == tensor.dtype:
+            return _View(param, tensor.size(), tensor.stride(), int(tensor.storage_offset() - param.storage_offset()))
+    return _Other(tensor.detach(), tensor._version)
+
+
+def _unpack(packed: _View | _Other) -> torch.Tensor:
+    if isinstance(packed, _Other):
+        if packed.tensor._version != packed.version:  # autograd leaves this check to the hooks
+            raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
+        return packed.tensor
+    param = packed.param
+    released = param.ds_status is ZeroParamStatus.NOT_AVAILABLE  # this node runs outside its module's backward
+    if released:
+        param.all_gather()
+    view: torch.Tensor = param.data.as_strided(packed.size, packed.stride, param.storage_offset() + packed.offset)
+    if released:
+        param.partition()
+    return view
