@@ -1,0 +1,36 @@
+"""The process of one rank: takes the job from a folder, and leaves its result or its error there."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from . import one_line
+
+
+def main(folder: Path, rank: int) -> int:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    try:
+        from .training import train  # here, so that a failed import is reported like any other error
+
+        result = train(pickle.loads((folder / "job").read_bytes()), rank, folder / "rendezvous")
+    except Exception as error:
+        traceback.print_exc()
+        (folder / f"rank{rank}.error").write_text(f"{type(error).__name__}: {one_line(error)}", errors="replace")
+        return 1
+    (folder / f"rank{rank}.result").write_bytes(pickle.dumps(result))
+    return 0
+
+
+def _die_with_parent() -> None:
+    """The parent holds our standard input open for as long as it lives, however it ends."""
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    # An orderly exit can wait for ever on a collective whose peer has died.
+    os._exit(main(Path(sys.argv[1]), int(os.environ["RANK"])))
