@@ -72,15 +72,13 @@ def rank_environment(job: Job, rank: int, fixes: bool) -> dict[str, str]:
 def _watch(ranks: list[subprocess.Popen[bytes]], folder: Path, show: Callable[[str], None]) -> None:
     shown, deadline = 0, time.monotonic() + PATIENCE_SECONDS
     while True:
-        codes = [process.poll() for process in ranks]
         for progress in _logged(folder, PROGRESS)[shown:]:
             show(progress)
             shown, deadline = shown + 1, time.monotonic() + PATIENCE_SECONDS
-        ended = {rank: code for rank, code in enumerate(codes) if code is not None}
-        if dead := {rank: code for rank, code in ended.items() if not (folder / f"rank{rank}.result").exists()}:
-            raise CompareError(_first_death(dead, folder))
-        if len(ended) == len(ranks):
+        if all((folder / f"rank{rank}.result").exists() for rank in range(len(ranks))):
             return
+        if dead := {rank: process.returncode for rank, process in enumerate(ranks) if process.poll() is not None}:
+            raise CompareError(_first_death(dead, folder))
         if time.monotonic() > deadline:
             raise CompareError(f"the ranks made no progress for {PATIENCE_SECONDS:g} s (log: {_log(folder, 0)})")
         time.sleep(0.1)

@@ -11,8 +11,9 @@ from pathlib import Path
 from . import one_line
 
 
-def main(folder: Path, rank: int) -> int:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+def main(folder: Path, rank: int) -> None:
+    watcher = threading.Thread(target=_die_with_parent, daemon=True)
+    watcher.start()
     try:
         from .training import train  # here, so that a failed import is reported like any other error
 
@@ -20,9 +21,11 @@ def main(folder: Path, rank: int) -> int:
     except Exception as error:
         traceback.print_exc()
         (folder / f"rank{rank}.error").write_text(f"{type(error).__name__}: {one_line(error)}", errors="replace")
-        return 1
-    (folder / f"rank{rank}.result").write_bytes(pickle.dumps(result))
-    return 0
+        os._exit(1)  # an orderly exit can wait for ever on a collective
+    draft = folder / f"rank{rank}.draft"
+    draft.write_bytes(pickle.dumps(result))
+    draft.rename(draft.with_suffix(".result"))
+    watcher.join()  # a peer may still be in its last collective, so the parent ends us when all have finished
 
 
 def _die_with_parent() -> None:
@@ -32,5 +35,4 @@ def _die_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    # An orderly exit can wait for ever on a collective whose peer has died.
-    os._exit(main(Path(sys.argv[1]), int(os.environ["RANK"])))
+    main(Path(sys.argv[1]), int(os.environ["RANK"]))

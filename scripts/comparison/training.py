@@ -52,9 +52,7 @@ def train(job: Job, rank: int, rendezvous: Path) -> RankResult:
     if device.type == "cpu":
         reuse_host_memory()
     seconds = statistics.median(map(step, range(MEMORY_STEPS, STEPS)))
-    result = RankResult([loss.item() for loss in losses], peak, seconds, engine.skipped_steps)
-    torch.distributed.barrier()  # no rank leaves while another still needs it
-    return result
+    return RankResult([loss.item() for loss in losses], peak, seconds, engine.skipped_steps)
 
 
 def _join(job: Job, rank: int, rendezvous: Path) -> torch.device:

@@ -1,0 +1,73 @@
+"""compare.sh as the user runs it."""
+
+import codecs
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from comparison import cli, launch
+from comparison.job import RankResult, Run
+
+from .processes import ROOT
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    from transformers import GPT2Config, GPT2LMHeadModel, T5Config
+
+    folder = tmp_path_factory.mktemp("user")
+    config = GPT2Config(n_embd=16, n_layer=2, n_head=2, n_positions=32, vocab_size=64, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained(folder / "my model")
+    config.save_pretrained(folder / "cut-short")
+    (folder / "cut-short/model.safetensors").write_bytes((folder / "my model/model.safetensors").read_bytes()[:100])
+    T5Config().save_pretrained(folder / "t5")
+    (folder / "ds.json").write_bytes(codecs.BOM_UTF8 + Path(__file__).with_name("trainer_zero3.json").read_bytes())
+    return folder
+
+
+def test_trains_the_users_model_with_the_users_config(folder, tmp_path):
+    command = [ROOT / "scripts/compare.sh", "--model", "my model", "--config", "ds.json"]
+    env = {**os.environ, "DS_OVERLAY_PYTHON": sys.executable, "DS_OVERLAY": "0", "TMPDIR": str(tmp_path)}
+    run = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "[stock] step 1 of" in run.stderr and "[fixes] step 1 of" in run.stderr
+    assert "train_batch_size is 4 in place of 128" in run.stdout
+    assert re.search(r"^Losses +equal bit for bit", run.stdout, re.MULTILINE)
+    assert re.search(r"^Fix .*event_release is on", run.stdout, re.MULTILINE)
+    assert re.search(r"^Peak memory +([\d,]+ MB|not measured)", run.stdout, re.MULTILINE)
+    assert not list(tmp_path.glob("compare-*"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--ranks", "1"], "at least 2"),
+        (["--ranks", "two"], "--ranks"),
+        (["--ranks", "1000"], "at most"),
+        (["--config", "missing.json"], "can't read the config missing.json"),
+        (["--config", "t5"], "can't read the config t5"),
+        (["--model", "./missing"], "not a folder"),
+        (["--model", "ds.json"], "not a folder"),
+        (["--model", "."], "no config.json"),
+        (["--model", "not a/hub/name"], "can't load the model"),
+        (["--model", "t5"], "not a causal language model"),
+        (["--model", "cut-short"], "can't load the model cut-short"),
+    ],
+)
+def test_bad_input_gets_one_line(folder, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(folder)
+    assert cli.main(arguments) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("compare.sh: ") and message in line
+
+
+def test_different_losses_fail_and_keep_the_logs(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(launch, "run", lambda job, fixes, *_: Run([RankResult([1.0 + fixes], 1, 1.0, 0)], []))
+    assert cli.main([]) == 1
+    output = capsys.readouterr().out
+    assert "DIFFERENT" in output and str(next(tmp_path.glob("compare-*"))) in output

@@ -1,0 +1,68 @@
+"""compare.sh's verdict and table, from made-up runs."""
+
+import math
+
+import pytest
+from comparison.job import Job, Machine, Model, RankResult, Run
+from comparison.losses import compare_losses
+from comparison.table import format_table
+
+MODEL = Model(None, False, 8, 16, 4)
+
+
+def make_job(ranks=2, cards=0, stage=3, **config):
+    return Job(MODEL, Machine(cards), {"zero_optimization": {"stage": stage}, **config}, ranks)
+
+
+def make_run(ranks=2, last_loss=4.0, peak=1000e6, seconds=0.2, skipped=0, fixes=()):
+    """The last rank is the one that stands out."""
+    others = [RankResult([5.0, 4.0], peak and peak / 2, seconds / 2, skipped)] * (ranks - 1)
+    return Run([*others, RankResult([5.0, last_loss], peak, seconds, skipped)], list(fixes))
+
+
+def row(label, job, stock, fixed):
+    lines = format_table(job, stock, fixed, compare_losses(job, stock, fixed)).splitlines()
+    return next((" ".join(line.removeprefix(label).split()) for line in lines if line.startswith(label)), None)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "config", "last_loss", "agree", "text"),
+    [
+        (2, {}, 4.0, True, "bit for bit"),
+        (2, {}, math.nextafter(4, 5), False, "DIFFERENT"),
+        (4, {}, 4.0, True, "bit for bit"),
+        (4, {}, 4.000002, True, "within rounding (largest difference 2.0e-06"),
+        (4, {}, 4.01, False, "DIFFERENT (largest difference 1.0e-02"),
+        (4, {"bf16": {"enabled": True}}, 4.01, True, "within rounding"),
+        (4, {"bf16": {"enabled": True}}, 4.2, False, "DIFFERENT"),
+        (4, {}, math.nan, False, "not finite with the fixes"),
+    ],
+)
+def test_verdict(ranks, config, last_loss, agree, text):
+    verdict = compare_losses(make_job(ranks, **config), make_run(ranks), make_run(ranks, last_loss))
+    assert verdict.agree is agree
+    assert text in verdict.text
+
+
+def test_figures_are_the_worst_ranks():
+    runs = make_job(cards=2), make_run(), make_run(peak=600e6, seconds=0.25)
+    assert row("Peak memory", *runs).startswith("1,000 MB 600 MB -40%")
+    assert row("Step time", *runs).startswith("200 ms 250 ms +25%")
+    assert row("Overlap", *runs) is None
+
+
+@pytest.mark.parametrize(
+    ("label", "cards", "peak"), [("Step time", 1, 1), ("Overlap", 0, 1), ("Peak memory", 0, None)]
+)
+def test_says_what_it_cannot_measure(label, cards, peak):
+    assert row(label, make_job(cards=cards), make_run(peak=peak), make_run(peak=peak)).startswith("not measured: ")
+
+
+def test_names_the_fix_or_why_there_is_none():
+    assert row("Fix", make_job(), make_run(), make_run(fixes=["ZeRO-3 this is on"])) == "ZeRO-3 this is on"
+    assert "no ZeRO stage" in row("Fix", make_job(stage=0), make_run(), make_run())
+
+
+def test_owns_up_to_skipped_updates():
+    job, run = make_job(), make_run(skipped=3)
+    assert "overflow skipped 3 of" in format_table(job, run, run, compare_losses(job, run, run))

@@ -1,0 +1,82 @@
+"""The `zero_overlay` block, as DeepSpeed's own config class reads it on either route."""
+
+import dataclasses
+
+import pytest
+from deepspeed.runtime.config import DeepSpeedConfig
+from harness.subject import mechanism
+
+DEFAULTS = mechanism("overlay_settings").OverlaySettings()
+SWITCHES = [name for name, value in dataclasses.asdict(DEFAULTS).items() if isinstance(value, bool)]
+
+
+def settings(**config):
+    return DeepSpeedConfig({"train_batch_size": 1, **config}).zero_overlay
+
+
+@pytest.mark.parametrize("config", [{}, {"zero_overlay": {}}, {"zero_overlay": None}])
+def test_defaults_need_no_block(config):
+    assert settings(**config) == DEFAULTS
+    assert DEFAULTS.reduce_ring and DEFAULTS.event_release
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_each_switch_stands_alone(switch):
+    assert settings(zero_overlay={switch: False}) == dataclasses.replace(DEFAULTS, **{switch: False})
+
+
+@pytest.mark.parametrize(
+    ("value", "size"),
+    [
+        (0, 0),
+        (1024, 1024),
+        (5e8, 500_000_000),
+        (1e16, 10**16),
+        ("5e8", 500_000_000),
+        ("512MB", 512_000_000),
+        (" 1.5 gb ", 1_500_000_000),
+        ("2GiB", 2**31),
+        ("64B", 64),
+        ("auto", None),
+    ],
+)
+def test_sizes(value, size):
+    parsed = settings(zero_overlay={"reduce_budget": value, "prefetch_budget": value})
+    assert (parsed.reduce_budget, parsed.prefetch_budget) == (size, size)
+
+
+@pytest.mark.parametrize("value", [-1, 0.5, True, None, "", "lots", "1,000", "5 MBs", "1e999", float("nan"), [1]])
+def test_bad_size_is_named(value):
+    with pytest.raises(ValueError, match=r"zero_overlay\.prefetch_budget") as error:
+        settings(zero_overlay={"prefetch_budget": value})
+    assert repr(value) in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"zero_overlay": {"reduce_ring": "false"}}, r"zero_overlay\.reduce_ring must be true or false"),
+        ({"zero_overlay": {"reduce_ring": 0}}, r"zero_overlay\.reduce_ring must be true or false"),
+        ({"zero_overlay": {"prefetch_buget": 1}}, r'zero_overlay\.prefetch_buget .* mean "prefetch_budget"'),
+        ({"zero_overlay": {"xyz": 1}}, r"zero_overlay\.xyz .*reduce_ring"),
+        ({"zero_overlay": False}, "must be an object"),
+    ],
+)
+def test_bad_block_is_named(config, message):
+    with pytest.raises(ValueError, match=message):
+        settings(**config)
+
+
+def test_misplaced_block_is_refused():
+    config = {"zero_optimization": {"stage": 3, "zero_overlay": {}}}
+    with pytest.raises(ValueError, match="zero_overlay"):
+        settings(**config)
+    with pytest.raises(ValueError, match="top level"):
+        DEFAULTS.from_config(config)
+
+
+@pytest.mark.parametrize("spelling", ["0", "false", " OFF "])
+def test_switched_off_ignores_the_block_as_stock_does(monkeypatch, spelling):
+    monkeypatch.setenv("DS_OVERLAY", spelling)
+    parsed = settings(zero_overlay={"reduce_ring": True, "xyz": 1})
+    assert not any(getattr(parsed, switch) for switch in SWITCHES)
