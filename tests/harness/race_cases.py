@@ -37,13 +37,22 @@ class RaceCase(NamedTuple):
 
 def _only_the_flushing_producer():
     """The reduction stream's wait as it was before #8061 was fixed."""
-    real = DeepSpeedZeroOptimizer.average_tensor
+    real, real_flush = DeepSpeedZeroOptimizer.average_tensor, DeepSpeedZeroOptimizer.reduce_ipg_grads
+    flusher = []
 
     def average_tensor(self, tensor, dtype):
-        self.ipg_buckets[dtype].copy_streams = {get_accelerator().current_stream()}
+        events = self.ipg_buckets[dtype].ready_events
+        for producer in [producer for producer in events if producer != flusher[0]]:
+            del events[producer]
         real(self, tensor, dtype)
 
-    return mock.patch.object(DeepSpeedZeroOptimizer, "average_tensor", average_tensor)
+    def reduce_ipg_grads(self, *args, **kwargs):
+        flusher[:] = [get_accelerator().current_stream()]
+        real_flush(self, *args, **kwargs)
+
+    return mock.patch.multiple(
+        DeepSpeedZeroOptimizer, average_tensor=average_tensor, reduce_ipg_grads=reduce_ipg_grads
+    )
 
 
 def _only_the_first_writer():
@@ -63,7 +72,7 @@ def _no_slot_fence():
 
 
 def _no_hand_back():
-    return without_fence("record_stream", "buffer_ring._hand_back")
+    return without_fence("record_stream", "buffer_ring._hand_back", "stage_1_and_2._record_gradient_stream")
 
 
 def _ring(stage, bucket, slots):
@@ -90,7 +99,7 @@ RACE_CASES = {
         _ring(2, {"reduce_bucket_size": LAYER}, 1.5), DEEP, _no_slot_fence, REDUCTIONS
     ),
     "rapid_reuse_of_borrowed_slots": RaceCase(
-        # On this route DeepSpeed doesn't tag the bucket for the reduction stream itself.
+        # On this route the bucket is tagged for the reduction stream in two places only.
         _ring(2, {"reduce_bucket_size": LAYER, "reduce_scatter": False}, 4),
         DEEP,
         _no_hand_back,

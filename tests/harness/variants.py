@@ -5,6 +5,7 @@ from .training import LAYER, make_config
 
 ALL = (1, 2, 3)
 BF16 = {"bf16": {"enabled": True}}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1}}  # overflows at first
 FP32_SUMS = {**BF16, "data_types": {"grad_accum_dtype": "fp32"}}
 UNEVEN = {"hidden": (WIDTH, 7, 5 * WIDTH, 5 * WIDTH + 1, 1, WIDTH)}  # oversized, and not divisible by the ranks
 OFFLOAD = {"device": "cpu", "pin_memory": True}
@@ -17,9 +18,9 @@ FIXED = {
     "one_bucket": (ALL, {"zero": {"reduce_bucket_size": 100 * LAYER, "stage3_prefetch_bucket_size": 1e6}}, {}),
     "smallest_budgets": (ALL, {"overlay": {"reduce_budget": 0, "prefetch_budget": 0}}, UNEVEN),
     "bf16_clipped": (ALL, {**BF16, "gradient_clipping": 0.1}, UNEVEN),
-    "fp16_overflow": (ALL, {"fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1}}, {}),
+    "fp16_overflow": (ALL, FP16, {}),
     "fp32_communication": (ALL, {**BF16, "communication_data_type": "fp32"}, UNEVEN),
-    "fp32_accumulation": ((2, 3), FP32_SUMS, UNEVEN),
+    "fp32_accumulation": (ALL, FP32_SUMS, UNEVEN),
     "autocast": (ALL, {"torch_autocast": AUTOCAST}, UNEVEN),
     "all_reduce": ((1, 2), {"zero": {"reduce_scatter": False}}, UNEVEN),
     "reentrant": (ALL, {}, {"checkpointing": "reentrant", "frozen": [2]}),
@@ -30,19 +31,23 @@ FIXED = {
     "persistent_biases": ((3,), {"zero": {"stage3_param_persistence_threshold": WIDTH}}, {}),
     "leaf_modules": ((3,), {"zero": {"leaf_module": {"name_suffixes": ["blocks.2", "blocks.3"]}}}, {}),
     "low_ceilings": ((3,), {"zero": {"stage3_max_live_parameters": LAYER, "stage3_max_reuse_distance": 0}}, {}),
-    "optimizer_offload": ((3,), {"zero": {"offload_optimizer": OFFLOAD}}, UNEVEN),
+    "not_contiguous": (ALL, {"zero": {"contiguous_gradients": False}}, {**UNEVEN, "streams": 2}),
+    "not_contiguous_fp32_sums": ((1, 2), {**FP32_SUMS, "zero": {"contiguous_gradients": False}}, UNEVEN),
+    "reduce_to_owner": ((1, 2), {"zero": {"use_multi_rank_bucket_allreduce": False}}, {**UNEVEN, "streams": 2}),
+    "unmanaged_accumulation": ((2,), {"managed_gradient_accumulation": False}, UNEVEN),
+    "muon": (ALL, {"optimizer": {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}}}, UNEVEN),
+    "optimizer_offload": (ALL, {"zero": {"offload_optimizer": OFFLOAD}}, {**UNEVEN, "streams": 2}),
+    "offload_unpinned": ((2,), {"zero": {"offload_optimizer": {"device": "cpu", "pin_memory": False}}}, UNEVEN),
+    "offload_fp32_sums": ((2,), {**FP32_SUMS, "zero": {"offload_optimizer": OFFLOAD}}, UNEVEN),
+    "offload_overflow": ((2,), {**FP16, "zero": {"offload_optimizer": OFFLOAD}}, {}),
     "parameter_offload": ((3,), {"zero": {"offload_param": OFFLOAD, "offload_optimizer": OFFLOAD}}, UNEVEN),
     "hpz": ((3,), {"zero": {"zero_hpz_partition_size": 2}}, UNEVEN),
-    "predivide": ((3,), {"gradient_predivide_factor": 3.0}, UNEVEN),
     "no_overlap": ((3,), {"zero": {"overlap_comm": False}}, {}),
 }
 
 # name -> (stages, config changes, the reason that the log gives)
 KEPT_STOCK = {
     "no_overlap": ((1, 2), {"zero": {"overlap_comm": False}}, "overlap_comm=false"),
-    "optimizer_offload": ((2,), {"zero": {"offload_optimizer": OFFLOAD}}, "optimizer offload"),
-    "not_contiguous": ((2,), {"zero": {"contiguous_gradients": False}}, "contiguous_gradients=false"),
-    "reduce_to_owner": ((2,), {"zero": {"use_multi_rank_bucket_allreduce": False}}, "use_multi_rank_bucket_allreduce"),
     "all_reduce_fetch": ((3,), {"zero": {"stage3_use_all_reduce_for_fetch_params": True}}, "all_reduce_for_fetch"),
     "all_reduce": ((3,), {"zero": {"reduce_scatter": False}}, "reduce_scatter=false"),
     "ring_switched_off": ((2,), {"overlay": {"reduce_ring": False}}, "zero_overlay.reduce_ring=false"),
@@ -57,3 +62,7 @@ def cases(table):
 def variant(table, name, stage):
     _, changes, last = table[name]
     return make_config(stage, **changes), last
+
+
+def steps_for(name):
+    return 3 if name == "no_accumulation" or "overflow" in name else 2

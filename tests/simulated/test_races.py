@@ -5,7 +5,7 @@ from harness import DistributedTest
 from harness.race_cases import RACE_CASES
 from harness.scenarios import SCENARIOS
 from harness.training import assert_same, make_config, on_any_rank, on_stock, train
-from harness.variants import FIXED, cases, variant
+from harness.variants import FIXED, cases, steps_for, variant
 from simulator import RaceError, simulate
 
 
@@ -35,7 +35,7 @@ class TestVariants(DistributedTest):
     @pytest.mark.parametrize(("name", "stage"), cases(FIXED))
     def test_no_race(self, name, stage):
         config, model = variant(FIXED, name, stage)
-        steps = 3 if name in ("no_accumulation", "fp16_overflow") else 2
+        steps = steps_for(name)
         expected = train(on_stock(config, overlap_comm=False), model, steps)
         for query in ("late", "early"):
             with simulate(query):
@@ -46,7 +46,7 @@ class TestVariants(DistributedTest):
     def test_scenario(self, name, stage):
         _, micro_step, model = SCENARIOS[name]
         config = make_config(stage)
-        expected = train(on_stock(config, overlap_comm=False), model, 3, micro_step)
+        expected = train(on_stock(config, overlap_comm=False, stage3_prefetch_bucket_size=0), model, 3, micro_step)
         with simulate():
             run = train(config, model, 3, micro_step, expect_fix=True)
         assert_same(run, expected)

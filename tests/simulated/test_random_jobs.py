@@ -13,7 +13,9 @@ from simulator import simulate
 def draw(seed):
     rng = random.Random(seed)
     stage = rng.choice([1, 2, 3])
-    hidden = [WIDTH] + [rng.choice([0, 1, 7, WIDTH, WIDTH, 3 * WIDTH + 1, 6 * WIDTH]) for _ in range(rng.randint(2, 5))]
+    hidden = [WIDTH] + [
+        rng.choice([0, 1, 7, WIDTH, WIDTH, 3 * WIDTH + 1, 6 * WIDTH]) for _ in range(rng.randint(2, 5))
+    ]
 
     def some_blocks(eligible=lambda size: True):
         return [index for index, size in enumerate(hidden) if index and eligible(size) and rng.random() < 0.2]

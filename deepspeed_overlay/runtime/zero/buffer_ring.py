@@ -90,8 +90,17 @@ class BufferRing:
         self.held_bytes += nbytes
         self._add_loan(_Loan(nbytes, record_event(self._stream), self._launches))
 
-    def clear(self) -> None:
-        """Drop every buffer. The caller has waited for the reduction stream."""
+    def carry_over(self, nbytes: int) -> None:
+        """Let go of every buffer, leaving at most ``nbytes`` in flight. Every slot must have been launched."""
+        while self._launched:
+            self._hand_back(self._launched.popleft())
+        self._forget_finished_loans()
+        while self._loans and self.held_bytes > nbytes:
+            self._retire_oldest_loan()
+
+    def drain(self) -> None:
+        """Wait for the reduction stream, and for no other. Then drop every buffer."""
+        self._stream.synchronize()
         self._launched.clear()
         self._loans.clear()
         self._owned = self.held_bytes = 0

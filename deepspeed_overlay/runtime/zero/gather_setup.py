@@ -13,7 +13,8 @@ from .gather_plan import Limits, auto_prefetch_bytes
 from .gather_schedule import GatherSchedule
 from .module_hooks import ModuleHooks
 from .overlay_report import fix_applies, report
-from .weight_gather import BATCH_BYTES_PER_RANK, gathered_bytes
+from .stream_events import BATCH_BYTES_PER_RANK
+from .weight_gather import gathered_bytes
 
 
 def attach_gather_schedule(engine: Any, optimizer: Any) -> None:
@@ -46,7 +47,9 @@ def attach_gather_schedule(engine: Any, optimizer: Any) -> None:
         offload.forward_hooks, offload.backward_hooks = coordinator.module_hooks.register(offload.module), []
         report(engine, f"event_release is on, prefetching {limits.prefetch_bytes / 1e6:,.0f} MB ahead")
     else:
-        has_streams = not get_accelerator().resolves_data_dependency() and not get_accelerator().is_synchronized_device()
+        has_streams = (
+            not get_accelerator().resolves_data_dependency() and not get_accelerator().is_synchronized_device()
+        )
         coordinator.fences_shard_writes = engine._config.zero_overlay.event_release and has_streams
 
 

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Reduces ZeRO-3 gradients as they arrive, with no permanent bucket, and releases each at an event.
 
-A large gradient travels alone and in place. Small ones wait in DeepSpeed's bucket list, and share a collective.
+A large gradient travels alone, from where it lies. Small ones wait in DeepSpeed's bucket list, and share a collective.
 """
 
 from collections import defaultdict
@@ -13,15 +13,15 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.utils import assert_ints_same_as_other_ranks
 
 from .release_queue import ReleaseQueue
-from .storage_users import shares_memory
-from .stream_events import Stream, record_event
-from .weight_gather import BATCH_BYTES_PER_RANK
+from .stream_events import BATCH_BYTES_PER_RANK, Stream, record_event
 
 
 class GradientRelease:
     def __init__(self, optimizer: Any, budget: int) -> None:
         batch_bytes = BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group)
-        self._batch_numel = min(optimizer.reduce_bucket_size, batch_bytes // optimizer.communication_data_type.itemsize)
+        self._batch_numel = min(
+            optimizer.reduce_bucket_size, batch_bytes // optimizer.communication_data_type.itemsize
+        )
         self._producers: dict[torch.dtype, set[Stream]] = defaultdict(set)
         self.queue = ReleaseQueue(budget)
 
@@ -67,28 +67,31 @@ class GradientRelease:
             with get_accelerator().stream(stream):
                 if optimizer.enable_sanity_checks:
                     assert_ints_same_as_other_ranks([param.ds_id for param in params])
-                partitions = _reduce_scatter(optimizer, gradients, comm_dtype, params[0].ds_process_group)
+                partitions = _reduce_scatter(gradients, comm_dtype, params[0].ds_process_group)
+                if optimizer.sequence_parallel_size != 1:
+                    partitions = [part * optimizer.sequence_parallel_size for part in partitions]
+                dtypes = map(optimizer._grad_accumulation_dtype, params)
+                partitions = [part.to(dtype) for part, dtype in zip(partitions, dtypes, strict=True)]
                 optimizer.partition_grads(params, partitions)
         finally:
             if stream is not None:
                 self.queue.push(gradients, frozenset(producers), record_event(stream))
 
 
-def _reduce_scatter(optimizer: Any, gradients: list[torch.Tensor], dtype: torch.dtype, group: Any) -> list[torch.Tensor]:
-    """This rank's part of each averaged gradient. The arithmetic is DeepSpeed's, step for step."""
+def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: Any) -> list[torch.Tensor]:
+    """This rank's part of each averaged gradient.
+
+    The gradients are only read: autograd may have handed over memory that is also the gradient of an activation.
+    """
     ranks, rank = dist.get_world_size(group), dist.get_rank(group)
-    # A gradient's memory may also be the gradient of an activation that backward has yet to read.
-    in_place = len(gradients) == 1 and not shares_memory(gradients[0])
     blocks = [_by_rank(gradient.to(dtype), ranks) for gradient in gradients]
-    rows = blocks[0] if in_place else torch.cat(blocks, dim=1)
-    predivide = optimizer.gradient_predivide_factor if optimizer.postscale_gradients else 1.0
-    if predivide != 1.0:
-        rows.div_(predivide)
-    own = rows.div_(ranks)[rank]
-    dist.reduce_scatter_fn(own, rows.view(-1), group=group)
-    for factor in (predivide, optimizer.sequence_parallel_size):
-        if factor != 1:
-            own.mul_(factor)
+    rows = blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
+    own = rows.new_empty(rows.shape[1])
+    if dtype is torch.float16:  # a sum could overflow
+        dist.reduce_scatter_fn(own, rows.div(ranks).view(-1), group=group)
+    else:  # dividing afterwards needs no copy, and gives the same bits when the ranks are a power of two
+        dist.reduce_scatter_fn(own, rows.view(-1), group=group)
+        own.div_(ranks)
     parts = own.split_with_sizes([block.shape[1] for block in blocks])
     return [
         part if gradient.numel() % ranks == 0 else part[: max(0, gradient.numel() - rank * len(part))]
@@ -111,7 +114,9 @@ def attach_gradient_release(engine: Any, optimizer: Any) -> None:
         return
     schedule = offload.param_coordinator.module_hooks.schedule
     budget = engine._config.zero_overlay.reduce_budget
-    optimizer.gradient_release = GradientRelease(optimizer, schedule.limits.prefetch_bytes if budget is None else budget)
+    optimizer.gradient_release = GradientRelease(
+        optimizer, schedule.limits.prefetch_bytes if budget is None else budget
+    )
     schedule.before_outlier = optimizer.gradient_release.queue.drain  # its gradient is about to set the peak
     for bucket in optimizer.ipg_buckets.values():
         bucket.buffer = None

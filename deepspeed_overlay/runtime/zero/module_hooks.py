@@ -18,8 +18,7 @@ from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from deepspeed.utils import z3_leaf_module
 
 from .gather_schedule import GatherSchedule
-from .saved_views import unpin_saved_views
-from .storage_users import shares_memory
+from .saved_views import has_views, unpin_saved_views
 
 _users = itertools.count(-1, -1)  # for ds_active_sub_modules, where DeepSpeed puts module ids from 0 up
 
@@ -151,7 +150,7 @@ class ModuleHooks:
                 _pass_to_caller(module, param)
         if call.params:
             if torch.is_grad_enabled() and not call.recompute and not torch._C._are_functorch_transforms_active():
-                pinned = [param for param in call.params if not param.ds_persist and shares_memory(param)]
+                pinned = [param for param in call.params if not param.ds_persist and has_views(param)]
                 if pinned:
                     unpin_saved_views(pinned, outputs, call.first_node)
             self.schedule.release(call.params, call.user, call.recompute)

@@ -1,89 +1,145 @@
 # SPDX-License-Identifier: Apache-2.0
 """Feeds the ZeRO-1/2 gradient buckets from a ``BufferRing``, so that launching a reduction doesn't stall backward.
 
-DeepSpeed still decides what goes into a bucket and when it is reduced, and still makes the reduction stream wait on
-every producer (#8061). ``Event.query`` picks only which memory is used, so the ranks can't diverge.
+DeepSpeed still does the arithmetic, and makes the reduction stream wait for an event from every producer (#8061).
+What is reduced, and when, follows from the gradients' order alone. ``Event.query`` picks only which memory is used,
+so the ranks can't diverge.
+
+Note [Tail]
+    Between the micro-batches of a ZeRO-2 step nothing reads the running sum. So it is added up on the reduction
+    stream, and the last reductions run under the next forward. Wherever a reader could see a gradient, backward ends
+    by waiting for that stream.
 """
 
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from .buffer_ring import BufferRing, Slot
 from .overlay_report import fix_applies, report
+from .slice_views import storage_address
+from .stream_events import BATCH_BYTES_PER_RANK
 
 _DEVICE_SHARE = 16  # the "auto" budget is this fraction of the device
-
-
-@dataclass
-class _Flush:
-    """One bucket on its way to the reduction stream. It names the memory by address so as not to keep it alive."""
-
-    comm_dtype: torch.dtype
-    params: list[Any]
-    address: int
-    nbytes: int
+_BUCKET_BYTES = 128 * 2**20  # enough to fill a link; a larger bucket only leaves more to send when backward ends
 
 
 class RingReduction:
-    def __init__(self, optimizer: Any, budget: int) -> None:
+    def __init__(self, optimizer: Any, budget: int, tail_budget: int) -> None:
         numel = min(optimizer.reduce_bucket_size, sum(param.numel() for param in optimizer.param_dict.values()))
         dtype = optimizer._gradient_reduction_buffer_dtype()
         self.ring = BufferRing(optimizer.reduction_stream, numel, dtype, 2 * len(optimizer.ipg_buckets), budget)
+        self._tail_budget = tail_budget
         self._filling: dict[torch.dtype, Slot] = {}
         self._no_buffer = torch.empty(0, dtype=dtype, device=get_accelerator().current_device_name())
+        self._flushing = False
+        self._overflows: list[torch.Tensor] = []
 
     def make_room(self, optimizer: Any, param: Any) -> None:
         """Leave the bucket of ``param`` with room for its gradient, and writable from the current stream."""
-        if param.numel() == 0 or optimizer.get_gradient_for_reduction(param) is None:
+        gradient = optimizer.get_gradient_for_reduction(param)
+        if param.numel() == 0 or gradient is None:
             return
         comm_dtype = optimizer.get_param_comm_dtype(param)
         bucket = optimizer.ipg_buckets[comm_dtype]
         if bucket.elements and bucket.elements + param.numel() > optimizer.reduce_bucket_size:
             optimizer.reduce_ipg_grads(comm_dtype)
-        if param.numel() <= optimizer.reduce_bucket_size:
+        if not getattr(param, "ds_grad_is_ready", True):
+            return
+        if optimizer.contiguous_gradients and param.numel() <= optimizer.reduce_bucket_size:
             if comm_dtype not in self._filling:
                 self._filling[comm_dtype] = self.ring.take()
                 _point_at(bucket, self._filling[comm_dtype].buffer)
             self._filling[comm_dtype].wait_until_writable()
+        elif not (optimizer.cpu_offload and optimizer.contiguous_gradients):  # where DeepSpeed makes this copy
+            # It will be reduced in place, and may be memory that autograd also uses for an activation's gradient.
+            gradient.data = gradient.detach().clone(memory_format=torch.contiguous_format)
 
-    def start_flush(self, optimizer: Any, comm_dtype: torch.dtype | None) -> list[_Flush]:
-        """Note what the bucket of ``comm_dtype``, or every bucket, holds before DeepSpeed reduces and clears it."""
-        flushes = []
+    def flush_if_full(self, optimizer: Any, param: Any) -> None:
+        comm_dtype = optimizer.get_param_comm_dtype(param)
+        if optimizer.ipg_buckets[comm_dtype].elements >= optimizer.reduce_bucket_size:
+            optimizer.reduce_ipg_grads(comm_dtype)
+
+    @contextlib.contextmanager
+    def flushing(self, optimizer: Any, comm_dtype: torch.dtype | None) -> Iterator[None]:
+        """Surrounds DeepSpeed's reduction of one bucket, or of all, and then fences the memory that it reads."""
+        flushed = {}
         for dtype in optimizer.ipg_buckets if comm_dtype is None else [comm_dtype]:
             bucket = optimizer.ipg_buckets[dtype]
             if dtype not in self._filling:
                 _point_at(bucket, self._no_buffer)
-            if bucket.params:
+            if bucket.params or dtype in self._filling:
+                # By address: DeepSpeed may move a gradient, and a reference would keep its old memory alive.
                 params = [optimizer.param_dict[param_id] for _, _, param_id in bucket.params]
-                memory = bucket.grads[0].untyped_storage()
-                flushes.append(_Flush(dtype, params, memory.data_ptr(), memory.nbytes()))
-        return flushes
+                addresses = {storage_address(gradient) for gradient in bucket.grads if optimizer.contiguous_gradients}
+                flushed[dtype] = (params, addresses, sum(gradient.nbytes for gradient in bucket.grads))
+        self._flushing = True
+        try:
+            with get_accelerator().stream(optimizer.reduction_stream):
+                yield
+        finally:
+            self._flushing = False
+            for dtype, (params, addresses, nbytes) in flushed.items():
+                for param in params:
+                    # Nothing reads a gradient that was left behind, but it would keep a slot or a loan alive.
+                    gradient = optimizer.get_gradient_for_reduction(param)
+                    if gradient is not None and storage_address(gradient) in addresses:
+                        optimizer.clear_grad_attribute(param)
+                _point_at(optimizer.ipg_buckets[dtype], self._no_buffer)
+                if slot := self._filling.pop(dtype, None):
+                    self.ring.launched(slot)
+                else:
+                    self.ring.launched_in_place(nbytes)
 
-    def finish_flush(self, optimizer: Any, flushes: list[_Flush]) -> None:
-        """Fence the flushed memory, now that all its readers are queued."""
-        for flush in flushes:
-            for param in flush.params:
-                # Nothing reads a gradient that was left behind in the bucket, but it would keep borrowed memory alive.
-                if param.grad is not None and param.grad.untyped_storage().data_ptr() == flush.address:
-                    param.grad = None
-            if slot := self._filling.pop(flush.comm_dtype, None):
-                _point_at(optimizer.ipg_buckets[flush.comm_dtype], self._no_buffer)
-                self.ring.launched(slot)
-            else:
-                self.ring.launched_in_place(flush.nbytes)
+    @contextlib.contextmanager
+    def ending_backward(self, optimizer: Any) -> Iterator[None]:
+        """Surrounds DeepSpeed's epilogue, which adds this backward's gradients to the step's. See Note [Tail]."""
+        optimizer.reduce_ipg_grads()
+        if _sum_is_private(optimizer):
+            # A weight that got no gradient gets zeros, in memory that the last step may still be reading.
+            optimizer.reduction_stream.wait_stream(get_accelerator().current_stream())
+            with get_accelerator().stream(optimizer.reduction_stream):
+                yield
+            self.ring.carry_over(min(self._tail_budget, self.ring.budget))
+        else:
+            self.wait_for_reductions(optimizer)
+            yield
+            optimizer._wait_for_offload_copies()  # safe_get_full_grad reads them from the host
 
-    def release(self) -> None:
-        """Drop every buffer, after the epilogue has waited for the reductions."""
-        self._filling.clear()
-        self.ring.clear()
+    def wait_for_reductions(self, optimizer: Any) -> None:
+        self.ring.drain()
+        if self._overflows and torch.stack(self._overflows).any().item():
+            optimizer.local_overflow = True
+        self._overflows.clear()
+
+    def defers_overflow_check(self, optimizer: Any, gradient: torch.Tensor | None) -> bool:
+        """With offload, DeepSpeed reads each gradient's verdict at once, so the host waits for its reduction."""
+        if self._flushing and gradient is not None:
+            self._overflows.append(optimizer._has_inf_or_nan(gradient.data))
+        return self._flushing
+
+    def orders_offload_copies(self, optimizer: Any) -> bool:
+        """Copies to and from pinned memory run in the reduction stream's order, so the host needn't wait for them."""
+        return self._flushing and bool(optimizer.cpu_offload_pin_memory)
 
 
 def _point_at(bucket: Any, buffer: torch.Tensor) -> None:
     bucket.buffer = [buffer, buffer]  # whichever way DeepSpeed flips bucket.index
+    bucket.reuse_events.clear()  # they belong to an index, and a slot brings its own
+
+
+def _sum_is_private(optimizer: Any) -> bool:
+    return not (
+        optimizer.is_gradient_accumulation_boundary()
+        or optimizer.cpu_offload
+        or not optimizer.partition_gradients
+        or any(gradients is not None for gradients in optimizer.averaged_gradients.values())
+    )
 
 
 def attach_ring_reduction(engine: Any, optimizer: Any) -> None:
@@ -91,18 +147,19 @@ def attach_ring_reduction(engine: Any, optimizer: Any) -> None:
         return
     obstacles = {
         "overlap_comm=false": not optimizer.overlap_comm,
-        "optimizer offload": optimizer.cpu_offload,
-        "contiguous_gradients=false": not optimizer.contiguous_gradients,
-        "use_multi_rank_bucket_allreduce=false": not optimizer.use_multi_rank_bucket_allreduce,
-        "expert parallelism": optimizer.has_moe_layers,
         "AutoTP": engine.autotp_size() > 1,
-        "a grad_accum_dtype other than the weights' dtype": optimizer.use_grad_accum_attribute,
         type(optimizer).__name__: type(optimizer) is not DeepSpeedZeroOptimizer,
         "a device with no streams": get_accelerator().is_synchronized_device(),
     }
-    if fix_applies(engine, "reduce_ring", obstacles):
-        budget = engine._config.zero_overlay.reduce_budget
-        if budget is None:
-            budget = get_accelerator().total_memory(get_accelerator().current_device()) // _DEVICE_SHARE
-        optimizer.ring_reduction = RingReduction(optimizer, budget)
-        report(engine, f"reduce_ring is on, with up to {budget / 1e6:,.0f} MB of gradients in flight")
+    if not fix_applies(engine, "reduce_ring", obstacles):
+        return
+    element_size = optimizer._gradient_reduction_buffer_dtype().itemsize
+    budget = tail_budget = engine._config.zero_overlay.reduce_budget
+    if budget is None:
+        budget = get_accelerator().total_memory(get_accelerator().current_device()) // _DEVICE_SHARE
+        tail_budget = 2 * optimizer.reduce_bucket_size * element_size  # what double buffering would take
+    bucket_bytes = max(_BUCKET_BYTES, BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group))
+    optimizer.reduce_bucket_size = min(optimizer.reduce_bucket_size, bucket_bytes // element_size)
+    optimizer.ring_reduction = RingReduction(optimizer, budget, tail_budget)
+    engine.tput_timer.sync_current_stream = True  # or it would wait for the tail
+    report(engine, f"reduce_ring is on, with up to {budget / 1e6:,.0f} MB of gradients in flight")

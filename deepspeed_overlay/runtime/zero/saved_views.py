@@ -20,19 +20,23 @@ class _View(NamedTuple):
     offset: int
 
 
-class _Other(NamedTuple):
-    tensor: torch.Tensor
-    version: int
+def has_views(param: torch.Tensor) -> bool:
+    """Whether another tensor lives in the storage of ``param``."""
+    storage = param.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # it, and ``storage``
 
 
 def unpin_saved_views(params: Sequence[Any], outputs: Sequence[torch.Tensor], first_node: int) -> None:
     """``params`` are gathered. Covers the nodes that lead to ``outputs``, from the sequence number ``first_node``."""
-    pack = functools.partial(_pack, {param.untyped_storage().data_ptr(): param for param in params})
+    by_address = {param.untyped_storage().data_ptr(): param for param in params}
     for saved in _saved_tensors(outputs, first_node):
-        try:
-            saved.register_hooks(pack, _unpack)
-        except RuntimeError:
-            continue  # it is None, or other hooks hold it, such as checkpointing's or an inner module's
+        # Other hooks, such as checkpointing's, may hold it. Before torch 2.8 there is no way to look, and it stays.
+        tensor = saved.data if getattr(saved, "unpack_hook", True) is None else None
+        # A parameter saved as itself follows its gathers, and has another type.
+        if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_complex():
+            param = by_address.get(tensor.untyped_storage().data_ptr())
+            if param is not None and param.dtype == tensor.dtype:
+                saved.register_hooks(functools.partial(_pack, param), _unpack)
 
 
 def _saved_tensors(outputs: Sequence[torch.Tensor], first_node: int) -> Iterator[Any]:
@@ -57,21 +61,11 @@ def _saved_names(node_class: type) -> list[str]:
     return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
 
 
-def _pack(params_by_address: dict[int, Any], tensor: torch.Tensor) -> _View | _Other:
-    if hasattr(tensor, "ds_id"):
-        return _Other(tensor, tensor._version)  # the parameter itself, which follows its gathers
-    if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_complex():
-        param = params_by_address.get(tensor.untyped_storage().data_ptr())
-        if param is not None and param.dtype == tensor.dtype:
-            return _View(param, tensor.size(), tensor.stride(), int(tensor.storage_offset() - param.storage_offset()))
-    return _Other(tensor.detach(), tensor._version)
+def _pack(param: Any, view: torch.Tensor) -> _View:
+    return _View(param, view.size(), view.stride(), int(view.storage_offset() - param.storage_offset()))
 
 
-def _unpack(packed: _View | _Other) -> torch.Tensor:
-    if isinstance(packed, _Other):
-        if packed.tensor._version != packed.version:  # autograd leaves this check to the hooks
-            raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
-        return packed.tensor
+def _unpack(packed: _View) -> torch.Tensor:
     param = packed.param
     released = param.ds_status is ZeroParamStatus.NOT_AVAILABLE  # this node runs outside its module's backward
     if released:

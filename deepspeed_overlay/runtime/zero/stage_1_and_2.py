@@ -1,17 +1,34 @@
 """Seams in DeepSpeed's ``stage_1_and_2.py``. The logic is in ``ring_reduction``."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 
 from ...seams import Stock, around, unset_by_default
+from .slice_views import join_adjacent
 
-unset_by_default(DeepSpeedZeroOptimizer, "ring_reduction")
+unset_by_default(Optimizer, "ring_reduction")
 
 
-@around(DeepSpeedZeroOptimizer, "setup_buckets")
+@contextlib.contextmanager
+def _without_barriers(self: Any) -> Iterator[None]:
+    """Upstream's reverse waits and device-wide syncs are all under ``if self.overlap_comm``."""
+    before, self.overlap_comm = self.overlap_comm, False
+    try:
+        yield
+    finally:
+        self.overlap_comm = before
+
+
+@around(Optimizer, "_gradient_stream_safety_enabled")
+def _gradient_stream_safety_enabled(stock: Stock, self: Any) -> bool:
+    return self.ring_reduction is not None or stock(self)
+
+
+@around(Optimizer, "setup_buckets")
 def setup_buckets(stock: Stock, self: Any) -> None:
     if self.ring_reduction is None:
         stock(self)
@@ -19,35 +36,53 @@ def setup_buckets(stock: Stock, self: Any) -> None:
         self.micro_step_id, self.ready_for_gradients = self.micro_step_id + 1, True
 
 
-@around(DeepSpeedZeroOptimizer, "reduce_independent_p_g_buckets_and_remove_grads")
+@around(Optimizer, "reduce_independent_p_g_buckets_and_remove_grads")
 def add_to_bucket(stock: Stock, self: Any, param: Any, i: int) -> None:
-    if self.ring_reduction is not None:
+    if self.ring_reduction is None:
+        stock(self, param, i)
+    else:
         self.ring_reduction.make_room(self, param)
-    stock(self, param, i)
+        stock(self, param, i)
+        self.ring_reduction.flush_if_full(self, param)
 
 
-@around(DeepSpeedZeroOptimizer, "reduce_ipg_grads")
+@around(Optimizer, "reduce_ipg_grads")
 def reduce_ipg_grads(stock: Stock, self: Any, comm_dtype: torch.dtype | None = None) -> None:
     if self.ring_reduction is None:
         stock(self, comm_dtype)
     else:
-        flushes = self.ring_reduction.start_flush(self, comm_dtype)
-        stock(self, comm_dtype)
-        self.ring_reduction.finish_flush(self, flushes)
+        with self.ring_reduction.flushing(self, comm_dtype), _without_barriers(self):
+            stock(self, comm_dtype)
 
 
-@around(DeepSpeedZeroOptimizer, "average_tensor")
-def average_tensor(stock: Stock, self: Any, tensor: torch.Tensor, communication_data_type: torch.dtype) -> None:
+@around(Optimizer, "allreduce_bucket")
+def allreduce_bucket(stock: Stock, self: Any, bucket: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+    return stock(self, bucket if self.ring_reduction is None else join_adjacent(bucket), *args, **kwargs)
+
+
+@around(Optimizer, "independent_gradient_partition_epilogue")
+def independent_gradient_partition_epilogue(stock: Stock, self: Any) -> None:
     if self.ring_reduction is None:
-        stock(self, tensor, communication_data_type)
+        stock(self)
     else:
-        # Upstream makes the current stream wait on the reduction stream. From that stream, the wait is void.
-        with get_accelerator().stream(self.reduction_stream):
-            stock(self, tensor, communication_data_type)
+        with self.ring_reduction.ending_backward(self), _without_barriers(self):
+            stock(self)
 
 
-@around(DeepSpeedZeroOptimizer, "_release_ipg_buffers")
-def _release_ipg_buffers(stock: Stock, self: Any) -> None:
-    stock(self)
+@around(Optimizer, "finalize_gradient_accumulation_boundary")
+def finalize_gradient_accumulation_boundary(stock: Stock, self: Any) -> None:
     if self.ring_reduction is not None:
-        self.ring_reduction.release()
+        self.ring_reduction.wait_for_reductions(self)
+    stock(self)
+
+
+@around(Optimizer, "update_offload_overflow_tracker")
+def update_offload_overflow_tracker(stock: Stock, self: Any, grad: torch.Tensor | None) -> None:
+    if self.ring_reduction is None or not self.ring_reduction.defers_overflow_check(self, grad):
+        stock(self, grad)
+
+
+@around(Optimizer, "_wait_for_offload_copies")
+def _wait_for_offload_copies(stock: Stock, self: Any) -> None:
+    if self.ring_reduction is None or not self.ring_reduction.orders_offload_copies(self):
+        stock(self)

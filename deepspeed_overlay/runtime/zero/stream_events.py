@@ -8,6 +8,9 @@ from deepspeed.accelerator import get_accelerator
 Stream = Any
 Event = Any
 
+# Below this much per rank a collective is mostly latency, so smaller tensors share one.
+BATCH_BYTES_PER_RANK = 4 * 2**20
+
 
 def record_event(stream: Stream) -> Event:
     """An event that passes once the work queued on ``stream`` so far has run."""

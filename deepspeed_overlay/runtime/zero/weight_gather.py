@@ -25,9 +25,6 @@ from deepspeed.runtime.zero.partition_parameters import get_allgather_dtype
 
 from .stream_events import Event, Stream, record_event
 
-# Below this much per rank a collective is mostly latency, so smaller tensors share one.
-BATCH_BYTES_PER_RANK = 4 * 2**20
-
 
 class GatheredWeight:
     """The memory of one gathered weight, with the event after which it is filled."""

@@ -11,7 +11,7 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 from harness import DistributedTest
 from harness.models import WIDTH, Stack
 from harness.training import assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
-from harness.variants import FIXED, KEPT_STOCK, UNEVEN, cases, variant
+from harness.variants import FIXED, KEPT_STOCK, UNEVEN, cases, steps_for, variant
 
 
 def has_fix(stage):
@@ -37,7 +37,7 @@ class TestVariants(DistributedTest):
         if not has_fix(stage):
             pytest.skip("needs CUDA: the ring is idle on a CPU, where tests/simulated runs this case")
         config, model = variant(FIXED, name, stage)
-        steps = 3 if name in ("no_accumulation", "fp16_overflow") else 2
+        steps = steps_for(name)
         fixed = train(config, model, steps, expect_fix=True)
         assert_same(fixed, train(on_stock(config, overlap_comm=False), {**model, "streams": 0}, steps))
 
