@@ -1,6 +1,7 @@
 """Speed and memory of stock DeepSpeed and of the fixes on one GPU, as rank 0 of 8 with emulated peers."""
 
 import argparse
+import importlib
 import json
 import multiprocessing
 import os
@@ -15,7 +16,9 @@ import torch
 
 from bench.jobs import JOBS, LINKS, SHAPES
 from bench.measure import Case, measure
+from bench.systems import PEERS
 
+PEER_JOBS = {"fsdp2": ("M1", "M3", "M4"), "ddp": ("O",)}
 GIGABYTE_COLUMNS = ("resident", "above", "peak", "first", "reserved")
 
 
@@ -23,9 +26,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=["O", "O-auto", "M1"])
     parser.add_argument(
-        "--systems", nargs="+", choices=["stock", "overlay", "patches", "fsdp2"], default=["stock", "overlay"]
+        "--systems", nargs="+", choices=["stock", "overlay", "patches", *PEERS], default=["stock", "overlay"]
     )
-    parser.add_argument("--links", nargs="+", choices=LINKS, help="GB/s, free or late (default: each job's own)")
+    parser.add_argument("--links", nargs="+", choices=LINKS, help="GB/s, free, late or slow (default: each job's own)")
     parser.add_argument("--steps", type=int, default=5, help="optimizer steps to take the median of")
     parser.add_argument("--shape", choices=SHAPES, default="7b")
     parser.add_argument("--zero-overlay", type=json.loads, default={}, metavar="JSON", help="the zero_overlay block")
@@ -44,15 +47,18 @@ def parse_arguments() -> argparse.Namespace:
 def format_row(row: dict[str, Any]) -> str:
     spread = f"{row['fastest']:.0f}-{row['slowest']:.0f}"
     gigabytes = "".join(f"{row[column]:10.2f}" for column in GIGABYTE_COLUMNS)
-    return f"{row['job']:<8}{row['link']:<6}{row['system']:<9}{row['ms']:7.0f}{spread:>11}{gigabytes}"
+    return f"{row['job']:<12}{row['link']:<6}{row['system']:<9}{row['ms']:7.0f}{spread:>11}{gigabytes}"
 
 
 def main() -> None:
     args = parse_arguments()
+    if "patches" not in args.systems:  # then every case can share one import, with the fixes not yet in force
+        os.environ["DS_OVERLAY"] = "0"
+        importlib.import_module("deepspeed")
     rows = []
     for job in args.jobs:
         for system in args.systems:
-            if system == "fsdp2" and JOBS[job].zero != {"stage": 3}:
+            if system in PEERS and job not in PEER_JOBS[system]:
                 continue
             links = args.links or JOBS[job].links
             case = Case(job, system, links, args.shape, args.steps, args.zero_overlay, args.patched_tree)
@@ -64,7 +70,7 @@ def main() -> None:
                 args.json.write_text(json.dumps(rows, indent=1))
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"\n{device}, torch {torch.__version__}, rank 0 of 8 with emulated peers, median of {args.steps} steps")
-    print(f"{'job':<8}{'link':<6}{'system':<9}{'ms':>7}{'range':>11}" + "".join(f"{c:>10}" for c in GIGABYTE_COLUMNS))
+    print(f"{'job':<12}{'link':<6}{'system':<9}{'ms':>7}{'range':>11}" + "".join(f"{c:>10}" for c in GIGABYTE_COLUMNS))
     print("\n".join(map(format_row, sorted(rows, key=lambda row: (args.jobs.index(row["job"]), row["link"])))))
 
 

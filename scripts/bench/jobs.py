@@ -33,6 +33,7 @@ LINKS = {
     "300": Link(300),
     "50": Link(50),
     "25": Link(25),
+    "slow": Link(300, late_ms=167, late_reductions=2),  # 334 ms of waiting in each backward
 }
 
 
@@ -47,21 +48,25 @@ class Job:
     links: list[str] = field(default_factory=lambda: ["300"])
 
 
-def _overlap_job(bucket: int) -> Job:
-    zero = {"stage": 2, "overlap_comm": True, "reduce_bucket_size": bucket}
-    return Job(zero, torch.bfloat16, (24, 512), accumulation=2, trainable_layers=10, links=["300", "late"])
+def _overlap_job(links: list[str], checkpointing: bool = False, **zero: Any) -> Job:
+    zero = {"stage": 2, "overlap_comm": True, "reduce_bucket_size": 500_000_000, **zero}
+    return Job(zero, torch.bfloat16, (24, 512), checkpointing, accumulation=2, trainable_layers=10, links=links)
+
+
+OFFLOAD = {"device": "cpu", "pin_memory": True}
 
 
 JOBS = {
-    "O": _overlap_job(500_000_000),
-    "O-auto": _overlap_job(SHAPES["7b"]["hidden_size"] ** 2),
+    "O": _overlap_job(list(LINKS)),
+    "O-auto": _overlap_job(list(LINKS), reduce_bucket_size=SHAPES["7b"]["hidden_size"] ** 2),
+    "O-scattered": _overlap_job(["late"], contiguous_gradients=False),
+    "O-owner": _overlap_job(["late", "25"], use_multi_rank_bucket_allreduce=False),
+    "O-allreduce": _overlap_job(["late"], reduce_scatter=False),
+    "O-stage1": _overlap_job(["late"], stage=1),
+    "O-offload": _overlap_job(["late"], offload_optimizer=OFFLOAD),
+    "O-recompute": _overlap_job(["late"], checkpointing=True),
     "M1": Job({"stage": 3}, torch.float32, (1, 512), checkpointing=True),
-    "M2": Job(
-        {"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": True}},
-        torch.float32,
-        (1, 512),
-        checkpointing=True,
-    ),
-    "M3": Job({"stage": 3}, torch.bfloat16, (1, 4096), checkpointing=True),
+    "M2": Job({"stage": 3, "offload_optimizer": OFFLOAD}, torch.float32, (1, 512), checkpointing=True),
+    "M3": Job({"stage": 3}, torch.bfloat16, (1, 4096), checkpointing=True, links=["300", "25"]),
     "M4": Job({"stage": 3}, torch.bfloat16, (1, 512)),
 }

@@ -13,9 +13,9 @@ import torch
 
 from .jobs import JOBS, LINKS, SHAPES, Job
 from .peers import join_emulated_world, network
-from .systems import Trainer, build_model, with_deepspeed, with_fsdp2
+from .systems import PEERS, Trainer, build_model, with_deepspeed
 
-WARM_UP_MICRO_BATCHES = 3  # ZeRO-3 records its trace in the second, and first follows it in the third
+WARM_UP_MICRO_BATCHES = 3  # stock ZeRO-3 records its trace in the second, and first follows it in the third
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,10 @@ def measure(case: Case) -> list[dict[str, Any]]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     join_emulated_world()
     model = build_model(job, shape, device)
-    trainer = with_fsdp2(model, device) if case.system == "fsdp2" else with_deepspeed(job, model, case.overlay_block)
+    if case.system in PEERS:
+        trainer = PEERS[case.system](job, model, device)
+    else:
+        trainer = with_deepspeed(job, model, case.overlay_block)
     tokens = torch.randint(shape["vocab_size"], job.batch, device=device)
     gc.collect()
     gc.freeze()  # a full collection in the middle of a step would be timed
@@ -59,22 +62,21 @@ def measure(case: Case) -> list[dict[str, Any]]:
 
 
 def _step(job: Job, trainer: Trainer, tokens: torch.Tensor) -> dict[str, float]:
-    """Milliseconds per micro-batch and GB, over forward and backward. The optimizer's step is left out."""
-    result = {"ms": 0.0, "peak": 0.0, "reserved": 0.0}
-    for _ in range(job.accumulation):
-        _settle()
-        result.setdefault("resident", _gigabytes("allocated_bytes.all.current"))
-        start = time.perf_counter()
-        output = trainer.forward(input_ids=tokens)[0]
+    """Milliseconds per micro-batch and GB, from the first forward to the end of the last backward's reductions."""
+    _settle()
+    result = {"resident": _gigabytes("allocated_bytes.all.current")}
+    start = time.perf_counter()
+    for micro_batch in range(job.accumulation):
+        if micro_batch:
+            trainer.step()  # updates nothing
+        loss = trainer.forward(input_ids=tokens)[0].mean()
         network.begin_backward()
-        trainer.backward(output.mean())
-        if tokens.is_cuda:
-            torch.cuda.synchronize()
-        result["ms"] += (time.perf_counter() - start) * 1000 / job.accumulation
-        result["peak"] = max(result["peak"], _gigabytes("active_bytes.all.peak"))
-        result["reserved"] = max(result["reserved"], _gigabytes("reserved_bytes.all.peak"))
-        del output
-        trainer.step()
+        trainer.backward(loss)
+    if tokens.is_cuda:
+        torch.cuda.synchronize()
+    result["ms"] = (time.perf_counter() - start) * 1000 / job.accumulation
+    result |= {"peak": _gigabytes("active_bytes.all.peak"), "reserved": _gigabytes("reserved_bytes.all.peak")}
+    trainer.step()
     return result
 
 

@@ -23,7 +23,8 @@ LATENCY_MS = 0.02
 @dataclass(frozen=True)
 class Link:
     gigabytes_per_second: float = 300  # bus bandwidth
-    late_ms: float = 0  # added to the first reduction of each backward
+    late_ms: float = 0  # added to the first reductions of each backward
+    late_reductions: int = 1
 
     def milliseconds(self, nbytes: int, passes: int) -> float:
         if math.isinf(self.gigabytes_per_second):
@@ -34,10 +35,10 @@ class Link:
 @dataclass
 class Network:
     link: Link = Link()
-    owed_ms: float = 0
+    owed: int = 0  # reductions still to be late
 
     def begin_backward(self) -> None:
-        self.owed_ms = self.link.late_ms
+        self.owed = self.link.late_reductions
 
 
 network = Network()
@@ -96,7 +97,8 @@ class EmulatedPeers(dist.ProcessGroup):
             yield work
 
     def _reduction(self, options: Any, tensors: tuple[torch.Tensor, ...], passes: int) -> Any:
-        late, network.owed_ms = network.owed_ms, 0
+        late = network.link.late_ms if network.owed > 0 else 0
+        network.owed -= 1
         return self._collective(options, tensors, late + network.link.milliseconds(tensors[0].nbytes, passes))
 
     def allreduce(self, tensors: Any, opts: Any) -> _Work:  # type: ignore[override]

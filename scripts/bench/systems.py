@@ -1,5 +1,6 @@
-"""Builds a job's model, and wraps it in DeepSpeed or FSDP2."""
+"""Builds a job's model, and wraps it in DeepSpeed, FSDP2 or DDP."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,7 +55,7 @@ def with_deepspeed(job: Job, model: Any, overlay_block: dict[str, Any]) -> Train
     return Trainer(engine, engine.backward, engine.step)
 
 
-def with_fsdp2(model: Any, device: str) -> Trainer:
+def with_fsdp2(job: Job, model: Any, device: str) -> Trainer:
     """Shards each layer, the embedding and the head. Gradients stay allocated between steps, as DeepSpeed's do."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -69,3 +70,39 @@ def with_fsdp2(model: Any, device: str) -> Trainer:
         optimizer.zero_grad(set_to_none=False)
 
     return Trainer(model, torch.Tensor.backward, step)
+
+
+def with_ddp(job: Job, model: Any, device: str) -> Trainer:
+    """Reduces in every micro-batch, as ZeRO-2 must."""
+    wrapped = torch.nn.parallel.DistributedDataParallel(
+        model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True
+    )
+    wrapped.register_comm_hook(None, _all_reduce_on_side_stream(device))
+    optimizer = torch.optim.SGD([param for param in model.parameters() if param.requires_grad], lr=LEARNING_RATE)
+    micro_batches = itertools.count(1)
+
+    def step() -> None:
+        if next(micro_batches) % job.accumulation == 0:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+
+    return Trainer(wrapped, torch.Tensor.backward, step)
+
+
+def _all_reduce_on_side_stream(device: str) -> Callable[..., Any]:
+    """DDP's own reduction needs a future, which the emulated group's work doesn't have."""
+    stream = torch.cuda.Stream() if device == "cuda" else None
+
+    def reduce(_: Any, bucket: torch.distributed.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=None if stream is None else [0])
+        if stream is not None:
+            stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            torch.distributed.all_reduce(bucket.buffer().div_(WORLD_SIZE))
+            future.set_result(bucket.buffer())
+        return future
+
+    return reduce
+
+
+PEERS = {"fsdp2": with_fsdp2, "ddp": with_ddp}

@@ -41,6 +41,7 @@ def serve(generation, rank, local_rank, world_size):
 
 def _join(store, rank, local_rank, world_size):
     torch.set_num_threads(1)
+    torch.compiler.set_stance("force_eager")  # Muon would compile its kernels, and round differently if it did
     deepspeed.utils.logger.setLevel("ERROR")
     warnings.simplefilter("ignore", FutureWarning)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # takes minutes to compile

@@ -58,9 +58,9 @@ def change_the_order(engine, batch):
 
 def edit_a_prefetched_weight(engine, batch):
     blocks = engine.module.blocks
+    weight = blocks[1].up.weight
 
     def edit(*_):
-        weight = blocks[1].up.weight
         with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
             weight.data.mul_(0.5)
 

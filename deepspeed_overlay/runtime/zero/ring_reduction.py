@@ -58,7 +58,8 @@ class RingReduction:
             self._filling[comm_dtype].wait_until_writable()
         elif not (optimizer.cpu_offload and optimizer.contiguous_gradients):  # where DeepSpeed makes this copy
             # It will be reduced in place, and may be memory that autograd also uses for an activation's gradient.
-            gradient.data = gradient.detach().clone(memory_format=torch.contiguous_format)
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):  # then take that risk, as DeepSpeed does
+                gradient.data = gradient.detach().clone(memory_format=torch.contiguous_format)
 
     def flush_if_full(self, optimizer: Any, param: Any) -> None:
         comm_dtype = optimizer.get_param_comm_dtype(param)
@@ -116,6 +117,13 @@ class RingReduction:
         if self._overflows and torch.stack(self._overflows).any().item():
             optimizer.local_overflow = True
         self._overflows.clear()
+
+    def make_room_in_partition(self, optimizer: Any, param: Any, group: int | None) -> None:
+        """Grow the partition a gradient at a time. All of it at the first small bucket would raise the peak."""
+        group = optimizer._get_param_group_idx(param) if group is None else group
+        if not optimizer.cpu_offload and not optimizer._use_compact_grad_partition_buffer(group):
+            optimizer.grads_in_partition = self._no_buffer.new_empty(param.numel(), dtype=optimizer.dtype)
+            optimizer.grads_in_partition_offset = 0
 
     def defers_overflow_check(self, optimizer: Any, gradient: torch.Tensor | None) -> bool:
         """With offload, DeepSpeed reads each gradient's verdict at once, so the host waits for its reduction."""

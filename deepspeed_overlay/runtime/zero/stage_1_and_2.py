@@ -60,6 +60,13 @@ def allreduce_bucket(stock: Stock, self: Any, bucket: list[torch.Tensor], *args:
     return stock(self, bucket if self.ring_reduction is None else join_adjacent(bucket), *args, **kwargs)
 
 
+@around(Optimizer, "copy_grads_in_partition")
+def copy_grads_in_partition(stock: Stock, self: Any, param: Any, group_idx: int | None = None) -> None:
+    if self.ring_reduction is not None:
+        self.ring_reduction.make_room_in_partition(self, param, group_idx)
+    stock(self, param, group_idx)
+
+
 @around(Optimizer, "independent_gradient_partition_epilogue")
 def independent_gradient_partition_epilogue(stock: Stock, self: Any) -> None:
     if self.ring_reduction is None:
