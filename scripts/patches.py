@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -134,6 +135,12 @@ def check() -> None:
         added = set(added_files(tree, BASE_TAG))
         problems = [f"no patch adds {path}" for path in sorted(mechanisms - added)]
         problems += [f"{path} is not in the overlay" for path in sorted(added - mechanisms)]
+        edits = git(tree, "diff", "--cached", "--diff-filter=M", BASE_TAG)
+        problems += [  # where the mutation check would miss it
+            f"a fence belongs in a mechanism, not in upstream's files: {line[1:].strip()}"
+            for line in edits.splitlines()
+            if re.match(r"\+.*\.(wait|wait_event|wait_stream|synchronize|record_stream)\(", line)
+        ]
         problems += [
             f"{path.name} is stale; run `python scripts/patches.py sync`"
             for path in sorted(added & mechanisms)

@@ -8,6 +8,7 @@ from unittest import mock
 import deepspeed.comm
 import torch
 from deepspeed.accelerator import get_accelerator
+from simulator import simulate
 
 from .models import stall
 
@@ -25,6 +26,13 @@ def late_collectives(names, milliseconds):
 
     with mock.patch.multiple(backend, **{name: late(getattr(backend, name)) for name in names}):
         yield
+
+
+def race_prone():
+    """Late collectives on a GPU, and the simulator elsewhere."""
+    if get_accelerator().device_name() != "cuda":
+        return simulate()
+    return late_collectives(["all_reduce", "reduce", "reduce_scatter_tensor", "all_gather_into_tensor"], 2)
 
 
 @contextlib.contextmanager

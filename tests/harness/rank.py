@@ -19,6 +19,8 @@ import torch
 import torch._dynamo  # slow to import, so the host does it once for all its ranks
 from deepspeed.accelerator import get_accelerator
 
+from .mutants import without_statement
+
 FOREVER = timedelta(days=1)
 
 
@@ -66,7 +68,7 @@ def _run(job):
     try:
         test = getattr(importlib.import_module(job["module"]), job["class"])()
         arguments = {name: Path(value) if name == "tmp_path" else value for name, value in job["arguments"].items()}
-        with contextlib.redirect_stdout(output):
+        with contextlib.redirect_stdout(output), without_statement(job["without_fence"]):
             getattr(test, job["method"])(**arguments)
     except pytest.skip.Exception as skip:
         return ["skipped", skip.msg]

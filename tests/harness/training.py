@@ -54,7 +54,8 @@ def engine_for(config, model=None):
     torch.manual_seed(0)
     module = model() if callable(model) else Stack(**(model or {}))
     trainable = [param for param in module.parameters() if param.requires_grad]
-    optimizer = None if "optimizer" in config else torch.optim.SGD(trainable, lr=0.1, momentum=0.5)
+    groups = module.parameter_groups() if hasattr(module, "parameter_groups") else trainable
+    optimizer = None if "optimizer" in config else torch.optim.SGD(groups, lr=0.1, momentum=0.5)
     engine, *_ = deepspeed.initialize(
         model=module, model_parameters=trainable, optimizer=optimizer, config=copy.deepcopy(config)
     )

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+
 from comparison import cli, launch
 from comparison.job import RankResult, Run
 

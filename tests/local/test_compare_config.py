@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+
 from comparison import CompareError
 from comparison.config import fit_config
 from comparison.config_file import read_config

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+
 from comparison import CompareError, launch
 from comparison.job import Job, Machine, Model
 

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+
 from comparison.job import Job, Machine, Model, RankResult, Run
 from comparison.losses import compare_losses
 from comparison.table import format_table

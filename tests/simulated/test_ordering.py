@@ -13,17 +13,18 @@ from harness.training import (
     on_stock,
     train,
 )
+from harness.variants import FIXED, variant
 from simulator import simulate
 
 BLOCKS = len(DEEP["hidden"])
 REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter_tensor")
 
 
-def traced_micro_batch(config, model=DEEP):
+def traced_micro_batch(config, model=DEEP, warm_up=2):
     """The operations of a forward and backward after warm-up, and the device-wide syncs in them."""
     with simulate("late") as device, engine_for(config, model) as engine:
-        *warm_up, batch = batches(3, engine.get_data_types()[0])
-        for earlier in warm_up:
+        *earlier_batches, batch = batches(warm_up + 1, engine.get_data_types()[0])
+        for earlier in earlier_batches:
             forward_backward(engine, earlier)
             engine.step()
         first = len(device.timeline.operations)
@@ -87,6 +88,47 @@ class TestRing(DistributedTest):
             run = train(config, DEEP, micro_step=capped, expect_fix=True)
         assert device.memory.retries > 0, "the ring never met the limit"
         assert_same(run, expected)
+
+
+PATHS = [
+    (name, stage)
+    for name in ("plain", "not_contiguous", "not_contiguous_fp32_sums", "reduce_to_owner", "all_reduce", "autocast")
+    + ("optimizer_offload", "offload_fp32_sums", "fp32_accumulation", "fp16_with_fp32_sums", "reentrant", "muon")
+    for stage in FIXED[name][0]
+    if stage < 3
+]
+
+
+class TestPaths(DistributedTest):
+    device = "cpu"
+
+    @pytest.mark.parametrize(("name", "stage"), PATHS)
+    def test_backward_waits_for_no_reduction(self, name, stage):
+        config, model = variant(FIXED, name, stage)
+        operations, syncs = traced_micro_batch(config, {**model, "streams": 0}, warm_up=1)  # the step's last
+        reductions = [operation for operation in operations if operation.name in REDUCTIONS]
+        last = [operation for operation in operations if operation.name == "tanh_backward"][-1]
+        assert operations.index(reductions[1]) < operations.index(last)
+        assert not any(map(last.waits_for, reductions))
+        assert syncs == []
+
+    def test_the_tail_runs_under_the_next_forward(self):
+        config = {**make_config(2), "timers": {"throughput": {"enabled": True}}}
+        with simulate() as device, engine_for(config) as engine:
+            for batch in batches(7):  # the timer starts to synchronize in the third step
+                forward_backward(engine, batch)
+                engine.step()
+            tail = [operation for operation in device.timeline.operations if operation.name in REDUCTIONS][-1]
+            engine(batch)
+            assert not device.timeline.operations[-1].waits_for(tail)
+
+    def test_an_oversized_gradient_leaves_at_once(self):
+        operations, _ = traced_micro_batch(ring(2, 100, {"reduce_bucket_size": LAYER // 2}))
+        assert reductions_in_flight(operations)[0] == 1  # the last layer's, before the next gradient exists
+
+    def test_a_bucket_is_not_flattened(self):
+        operations, _ = traced_micro_batch(ring(2, 100, {"reduce_bucket_size": 100 * LAYER}))
+        assert not {"cat", "flatten_dense_tensors"} & {operation.name for operation in operations}
 
 
 class TestZero3(DistributedTest):

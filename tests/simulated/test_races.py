@@ -5,7 +5,7 @@ from harness import DistributedTest
 from harness.race_cases import RACE_CASES
 from harness.scenarios import SCENARIOS
 from harness.training import assert_same, make_config, on_any_rank, on_stock, train
-from harness.variants import FIXED, cases, steps_for, variant
+from harness.variants import FIXED, KEPT_STOCK, UNEVEN, cases, steps_for, variant
 from simulator import RaceError, simulate
 
 
@@ -50,3 +50,21 @@ class TestVariants(DistributedTest):
         with simulate():
             run = train(config, model, 3, micro_step, expect_fix=True)
         assert_same(run, expected)
+
+
+class TestStock(DistributedTest):
+    device = "cpu"
+
+    @pytest.mark.parametrize("stage", [1, 2])
+    def test_zero12_has_no_race(self, stage):
+        with simulate():
+            train(on_stock(make_config(stage)), UNEVEN, expect_fix=False)
+
+    def test_zero3_gathers_race_the_optimizer(self):
+        with pytest.raises(RaceError, match="stage3.py"), simulate():
+            train(on_stock(make_config(3)))
+
+    @pytest.mark.parametrize("name", ["all_reduce", "all_reduce_fetch"])
+    def test_zero3_engines_that_keep_those_gathers_are_fenced(self, name):
+        with simulate():
+            train(variant(KEPT_STOCK, name, 3)[0], expect_fix=False)

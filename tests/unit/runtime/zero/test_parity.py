@@ -9,6 +9,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 from harness import DistributedTest
+from harness.faults import race_prone
 from harness.models import WIDTH, Stack
 from harness.training import assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
 from harness.variants import FIXED, KEPT_STOCK, UNEVEN, cases, steps_for, variant
@@ -34,11 +35,12 @@ class TestVariants(DistributedTest):
 
     @pytest.mark.parametrize(("name", "stage"), cases(FIXED))
     def test_matches_no_overlap(self, name, stage):
-        if not has_fix(stage):
-            pytest.skip("needs CUDA: the ring is idle on a CPU, where tests/simulated runs this case")
+        if get_accelerator().device_name() != "cuda":
+            pytest.skip("needs CUDA: on a CPU, tests/simulated runs this case")
         config, model = variant(FIXED, name, stage)
         steps = steps_for(name)
-        fixed = train(config, model, steps, expect_fix=True)
+        with race_prone():
+            fixed = train(config, model, steps, expect_fix=True)
         assert_same(fixed, train(on_stock(config, overlap_comm=False), {**model, "streams": 0}, steps))
 
     @pytest.mark.parametrize(("name", "stage"), cases(KEPT_STOCK))

@@ -1,0 +1,112 @@
+"""A quick test for every fence. scripts/mutation_check.py shows that each fence has one here that needs it."""
+
+import deepspeed
+import pytest
+import torch
+from harness import DistributedTest
+from harness.models import WIDTH
+from harness.subject import mechanism
+from harness.training import LAYER, batches, engine_for, forward_backward, make_config, train
+from harness.variants import FP32_SUMS, KEPT_STOCK, OFFLOAD, variant
+from simulator import simulate
+
+SMALL = {"hidden": (WIDTH,) * 3, "bias": False}
+
+
+def fill_and_launch(ring, device, reductions):
+    slot = ring.take()
+    slot.wait_until_writable()
+    slot.buffer.zero_()
+    reductions.wait_stream(device.current_stream())
+    with device.stream(reductions):
+        slot.buffer.div_(2)
+    ring.launched(slot)
+
+
+def start_gather(device, engine):
+    weight = engine.module.blocks[0].up.weight
+    ((_, gathered),) = mechanism("weight_gather").WeightGatherer(0).start([weight], device.current_stream())
+    return weight, gathered
+
+
+def micro_step(engine):
+    forward_backward(engine, batches(1)[0])
+    engine.step()
+
+
+class TestFences(DistributedTest):
+    """Leaving `simulate()` asserts that nothing raced."""
+
+    device = "cpu"
+
+    @pytest.mark.parametrize("slots", [2, 4])
+    def test_ring_reuses_memory_within_its_budget(self, slots):
+        with simulate() as device:
+            reductions = device.Stream()
+            ring = mechanism("buffer_ring").BufferRing(reductions, LAYER, torch.float32, 2, slots * 4 * LAYER)
+            for _ in range(8):
+                fill_and_launch(ring, device, reductions)
+        assert device.memory.peak_bytes == slots * 4 * LAYER
+
+    @pytest.mark.parametrize("stage", [2, 3])
+    def test_training(self, stage):
+        with simulate():
+            train(make_config(stage, {"reduce_bucket_size": LAYER}, {"reduce_budget": 0}), SMALL, 1, expect_fix=True)
+
+    def test_gather_that_nobody_claims(self):
+        with simulate() as device, engine_for(make_config(3), SMALL) as engine:
+            start_gather(device, engine)
+            torch.zeros(LAYER)
+
+    def test_weight_read_on_another_stream(self):
+        with simulate() as device, engine_for(make_config(3), SMALL) as engine:
+            _, gathered = start_gather(device, engine)
+            with device.stream(device.Stream()):
+                gathered.wait(device.current_stream())
+                gathered.unclaimed.sum()
+            del gathered
+            torch.zeros(LAYER)
+
+    def test_shard_written_under_its_gather(self):
+        with simulate() as device, engine_for(make_config(3), SMALL) as engine:
+            weight, gathered = start_gather(device, engine)
+            gathered.disown(weight)
+            weight.ds_tensor.zero_()
+
+    def test_stock_gather_after_a_step(self):
+        config, _ = variant(KEPT_STOCK, "all_reduce", 3)
+        with simulate(), engine_for({**config, "gradient_accumulation_steps": 1}, SMALL) as engine:
+            micro_step(engine)
+            engine.module.blocks[0](batches(1)[0])  # not the whole model, so no pass begins
+
+    def test_stock_gather_after_an_edit(self):
+        with simulate(), engine_for(variant(KEPT_STOCK, "all_reduce", 3)[0], SMALL) as engine:
+            for _ in range(3):  # recording the trace makes the host wait
+                micro_step(engine)
+            weight = engine.module.blocks[0].up.weight
+            with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+                weight.data.zero_()
+            engine(batches(1)[0])
+
+    def test_backward_that_reaches_no_weight(self):
+        with simulate(), engine_for(make_config(2), SMALL) as engine:
+            micro_step(engine)
+            forward_backward(engine, batches(1)[0])
+            gradients = list(engine.optimizer.averaged_gradients[0])
+            engine.step()
+            torch.cat([gradient.view(-1) for gradient in gradients])
+            del gradients
+            engine.optimizer.set_gradient_accumulation_boundary(False)
+            engine.optimizer.overlapping_partition_gradients_reduce_epilogue()
+
+    def test_unmanaged_step_waits_for_the_tail(self):
+        with simulate(), engine_for(make_config(2, managed_gradient_accumulation=False), SMALL) as engine:
+            micro_step(engine)
+
+    def test_offloaded_gradients_are_on_the_host_after_backward(self):
+        config = make_config(2, {"offload_optimizer": OFFLOAD}, gradient_accumulation_steps=1, **FP32_SUMS)
+        with simulate() as device, engine_for(config, SMALL) as engine:
+            forward_backward(engine, batches(1, torch.bfloat16)[0])
+            on_host = device.memory.block(engine.optimizer.single_partition_of_fp32_groups[0].grad)
+            assert on_host.accesses
+            assert all(access.operation.done_by(device.timeline.host) for access in on_host.accesses)

@@ -1,0 +1,113 @@
+"""Memory bounds, in the simulated allocator's active bytes, with a device that is always behind the host."""
+
+import deepspeed
+import pytest
+import torch
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from harness import DistributedTest
+from harness.models import WIDTH, Stack
+from harness.scenarios import change_the_order, lora
+from harness.training import batches, engine_for, forward_backward, make_config, on_stock
+from simulator import simulate
+
+HIDDEN = 512
+WEIGHT_BYTES = 4 * WIDTH * HIDDEN
+ZERO3 = make_config(3, {"reduce_bucket_size": WIDTH * HIDDEN}, gradient_accumulation_steps=1)
+
+
+def worst_peak(config, model, micro_step=forward_backward, count=3, prepare=lambda batch: batch):
+    """Above resident, over the first steps: without a trace, and then with one."""
+    peaks = []
+    with simulate() as device, engine_for(config, model) as engine:
+        for batch in batches(count):
+            device.synchronize()
+            device.reset_peak_memory_stats()
+            resident = device.memory_allocated()
+            micro_step(engine, prepare(batch))
+            peaks.append(device.memory.peak_bytes - resident)
+            engine.step()
+    return max(peaks)
+
+
+def wide(blocks, **arguments):
+    return {"hidden": (HIDDEN,) * blocks, "bias": False, **arguments}
+
+
+def activations(blocks):
+    return blocks * 4 * 4 * (HIDDEN + 2 * WIDTH)
+
+
+class TestZero3(DistributedTest):
+    device = "cpu"
+
+    @pytest.mark.parametrize(
+        "arguments",
+        [{}, {"saves_view": True}, {"checkpointing": "reentrant"}, {"checkpointing": "non_reentrant", "frozen": [1]}],
+        ids=["plain", "saved_views", "reentrant", "non_reentrant"],
+    )
+    def test_ten_times_the_layers_gather_no_more(self, arguments):
+        shallow, deep = (worst_peak(ZERO3, wide(blocks, **arguments), count=2) for blocks in (4, 40))
+        assert deep - activations(36) <= shallow + 2 * WEIGHT_BYTES, (shallow, deep)  # of 72 more weights
+
+    def test_saved_views_hold_under_a_quarter_of_the_model(self):
+        model = wide(32, saves_view=True)
+        whole = 64 * WEIGHT_BYTES
+        assert worst_peak(ZERO3, model, count=2) <= whole / 4
+        assert worst_peak(on_stock(ZERO3, overlap_comm=False), model, count=1) >= whole
+
+    def test_leaving_the_trace_keeps_the_bound(self):
+        assert worst_peak(ZERO3, wide(8), change_the_order, 5) <= worst_peak(ZERO3, wide(8))
+
+    @pytest.mark.parametrize("hand_back", ["empty_partition_cache", "offload_states"])
+    def test_everything_is_handed_back(self, hand_back):
+        config = {**ZERO3, "optimizer": {"type": "Adam", "params": {"torch_adam": True}}}
+        with simulate() as device, engine_for(config, wide(4)) as engine:
+            for batch in batches(2):
+                forward_backward(engine, batch)
+                engine.step()
+            resident = device.memory_allocated()
+            with torch.no_grad():
+                engine(batch)
+            assert device.memory_allocated() >= resident + WEIGHT_BYTES, "nothing was kept for backward"
+            if hand_back == "offload_states":
+                engine.optimizer.offload_states(include=[], pin_memory=False)
+            else:
+                engine.empty_partition_cache()
+            assert device.memory_allocated() <= resident
+
+    def test_a_view_that_the_user_keeps_stays_valid(self):
+        kept = []
+        with simulate(), engine_for(ZERO3, wide(4, saves_view=True)) as engine:
+            layer = engine.module.blocks[1].up
+            with deepspeed.zero.GatheredParameters(layer.weight):
+                expected = layer.weight.detach().t().clone()
+            with layer.register_forward_pre_hook(lambda module, _: kept.append(module.weight.t())):
+                forward_backward(engine, batches(1)[0])
+            engine.step()
+            forward_backward(engine, batches(1)[0])
+            assert torch.equal(kept[0], expected)
+
+    def test_a_released_weight_has_no_numbers_to_read(self):
+        with engine_for(ZERO3, lambda: Stack(saves_view=True)) as engine:
+            forward_backward(engine, batches(1)[0])
+            weight = engine.module.blocks[0].up.weight
+            assert weight.ds_status is ZeroParamStatus.NOT_AVAILABLE and weight.numel() == 0
+            with pytest.raises(RuntimeError, match="size mismatch"):
+                batches(1)[0] @ weight
+
+
+class TestRing(DistributedTest):
+    device = "cpu"
+
+    def test_lora_gets_no_buffer_larger_than_its_gradients(self):
+        assert worst_peak(make_config(2, {"reduce_bucket_size": 5e8}), lora) < 100_000
+
+    def test_peak_is_at_most_the_budget_above_stock(self):
+        budget = 4 * WEIGHT_BYTES
+        config = make_config(2, {"reduce_bucket_size": WIDTH * HIDDEN}, {"reduce_budget": budget})
+        model = wide(8, checkpointing="non_reentrant")
+        with simulate("early") as device, engine_for(on_stock(config), model) as engine:
+            resident = device.memory_allocated()
+            forward_backward(engine, batches(1)[0])
+            least_for_stock = device.memory.peak_bytes - resident
+        assert worst_peak(config, model, count=1) <= least_for_stock + budget
