@@ -68,7 +68,7 @@ def _run(job):
     try:
         test = getattr(importlib.import_module(job["module"]), job["class"])()
         arguments = {name: Path(value) if name == "tmp_path" else value for name, value in job["arguments"].items()}
-        with contextlib.redirect_stdout(output), without_statement(job["without_fence"]):
+        with contextlib.redirect_stdout(output), without_statement(job.get("without_fence")):
             getattr(test, job["method"])(**arguments)
     except pytest.skip.Exception as skip:
         return ["skipped", skip.msg]

@@ -58,5 +58,9 @@ class TestFaults(DistributedTest):
 
         for config in (on_stock(make_config(2)), make_config(2)):
             # The refused backward may race, on stock too, but its gradients are never used.
-            with contextlib.suppress(RaceError), simulate(), pytest.raises((AssertionError, RuntimeError), match="already been reduced|exceeds"):
+            with (
+                contextlib.suppress(RaceError),
+                simulate(),
+                pytest.raises((AssertionError, RuntimeError), match="already been reduced|exceeds"),
+            ):
                 train(config, micro_step=micro_step)
