@@ -1,6 +1,7 @@
 """Speed and memory of stock DeepSpeed and of the fixes on one GPU, as rank 0 of 8 with emulated peers."""
 
 import argparse
+import gc
 import importlib
 import json
 import multiprocessing
@@ -55,6 +56,7 @@ def main() -> None:
     if "patches" not in args.systems:  # then every case can share one import, with the fixes not yet in force
         os.environ["DS_OVERLAY"] = "0"
         importlib.import_module("deepspeed")
+    gc.freeze()  # DeepSpeed collects many times as it starts
     rows = []
     for job in args.jobs:
         for system in args.systems:

@@ -112,8 +112,10 @@ RACE_CASES = {
         ZERO3, {"bias": False}, lambda: without_fence("wait_event", "weight_gather.wait"), ("all_gather_into_tensor",)
     ),
     "zero3_gradient_memory_reused_early": RaceCase(
-        # With every weight kept, no gather makes backward wait behind the late reductions.
-        make_config(3, {"reduce_bucket_size": LAYER}, {"reduce_budget": 0, "prefetch_budget": "1GB"}),
+        # With persistent weights no gather waits behind the late reductions, and only gradients free any memory.
+        make_config(
+            3, {"reduce_bucket_size": LAYER, "stage3_param_persistence_threshold": LAYER}, {"reduce_budget": 0}
+        ),
         {"bias": False},
         lambda: without_fence("wait_event", "release_queue._release"),
         ("reduce_scatter_tensor",),

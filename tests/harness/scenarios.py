@@ -6,7 +6,7 @@ import deepspeed
 import torch
 from torch import nn
 
-from .models import WIDTH, Stack
+from .models import WIDTH, Block, Stack
 from .training import forward_backward, make_config
 
 ALL = (1, 2, 3)
@@ -76,8 +76,7 @@ def read_every_weight(engine, batch):
 
 def empty_the_cache(engine, batch):
     if engine.micro_steps == 3:
-        with torch.no_grad():
-            engine(batch)  # ends with backward's first weights prefetched
+        engine(batch)  # ends with backward's first weights prefetched
     engine.empty_partition_cache()
     return forward_backward(engine, batch)
 
@@ -133,6 +132,83 @@ def aliased_gradients():
     return model
 
 
+def hook_the_gradients(engine, batch):
+    """Hooks registered after DeepSpeed's own."""
+
+    def halve(param):
+        param.grad.mul_(0.5)
+
+    with contextlib.ExitStack() as hooks:
+        for param in engine.module.parameters():
+            hooks.enter_context(param.register_post_accumulate_grad_hook(halve))
+        return forward_backward(engine, batch)
+
+
+def interrupt_forward(engine, batch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    layer = engine.module.blocks[2].up
+    if engine.micro_steps == 2:
+        with layer.register_forward_pre_hook(interrupt), contextlib.suppress(KeyboardInterrupt):
+            engine(batch)
+    loss = forward_backward(engine, batch)
+    with deepspeed.zero.GatheredParameters(layer.weight, modifier_rank=0):
+        return loss + layer.weight.sum()
+
+
+class Recursive(Stack):
+    def forward(self, x, again=True):
+        return super().forward(x) + (self(2 * x, again=False) if again else 0)
+
+
+class Routed(nn.Module):
+    """Each rank applies its two weights in another order."""
+
+    def __init__(self, between=None):
+        super().__init__()
+        self.a, self.b = (nn.Parameter(torch.randn(WIDTH, WIDTH) / WIDTH) for _ in range(2))
+        self.between = between or nn.Identity()
+
+    def forward(self, x):
+        first, second = (self.a, self.b) if deepspeed.comm.get_rank() % 2 else (self.b, self.a)
+        return x + self.between(torch.tanh(x @ first)) @ second
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        self.weight.data[::2] = 0
+        return x @ self.weight.t()
+
+
+class Fused(Block):
+    """Has no weights of its own, and never calls the layers that do."""
+
+    def forward(self, x):
+        return x + nn.functional.linear(torch.tanh(nn.functional.linear(x, self.up.weight)), self.down.weight)
+
+
+def fused(hidden=WIDTH, blocks=4):
+    model = Stack(hidden=())
+    model.blocks.extend(Fused(hidden, bias=False) for _ in range(blocks))
+    return model
+
+
+def with_block(block):
+    def build():
+        model = Stack(hidden=(WIDTH, WIDTH))
+        model.blocks.insert(1, block())
+        return model
+
+    return build
+
+
+def tied_into_a_leaf():
+    model = Stack(hidden=(WIDTH,) * 3, tied=[2])
+    deepspeed.utils.set_z3_leaf_module(model.blocks[2], True)
+    return model
+
+
 def born_sharded():
     with deepspeed.zero.Init(config_dict_or_path=make_config(3), dtype=torch.float32):
         return Stack()
@@ -153,5 +229,12 @@ SCENARIOS = {
     "external_weight": ((3,), forward_backward, Borrower),
     "lora": ((2, 3), forward_backward, lora),
     "aliased_gradients": ((2, 3), forward_backward, aliased_gradients),
+    "hook_the_gradients": (ALL, hook_the_gradients, {"hidden": (WIDTH, 5 * WIDTH, WIDTH)}),
+    "interrupt_forward": ((3,), interrupt_forward, {}),
+    "model_calls_itself": ((3,), forward_backward, Recursive),
+    "weights_in_another_order": ((3,), forward_backward, with_block(Routed)),
+    "weight_masked_in_forward": ((3,), forward_backward, with_block(lambda: Masked(WIDTH, WIDTH, bias=False))),
+    "borrowed_weights": ((3,), forward_backward, fused),
+    "tied_into_a_leaf": ((3,), forward_backward, tied_into_a_leaf),
     "born_sharded": ((3,), forward_backward, born_sharded),
 }

@@ -6,7 +6,7 @@ import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from harness import DistributedTest
 from harness.models import WIDTH, Stack
-from harness.scenarios import change_the_order, lora
+from harness.scenarios import change_the_order, fused, lora
 from harness.training import batches, engine_for, forward_backward, make_config, on_stock
 from simulator import simulate
 
@@ -58,6 +58,18 @@ class TestZero3(DistributedTest):
     def test_leaving_the_trace_keeps_the_bound(self):
         assert worst_peak(ZERO3, wide(8), change_the_order, 5) <= worst_peak(ZERO3, wide(8))
 
+    def test_borrowed_weights_are_released_in_the_first_backward(self):
+        assert worst_peak(ZERO3, lambda: fused(HIDDEN, 16), count=1) <= 16 * WEIGHT_BYTES  # of 32
+
+    def test_evaluation_leaves_nothing_gathered(self):
+        with engine_for(ZERO3, wide(4)) as engine:
+            for batch in batches(2):
+                forward_backward(engine, batch)
+                engine.step()
+            with torch.no_grad():
+                engine(batch)
+            assert {param.ds_status for param in engine.module.parameters()} == {ZeroParamStatus.NOT_AVAILABLE}
+
     @pytest.mark.parametrize("hand_back", ["empty_partition_cache", "offload_states"])
     def test_everything_is_handed_back(self, hand_back):
         config = {**ZERO3, "optimizer": {"type": "Adam", "params": {"torch_adam": True}}}
@@ -66,8 +78,7 @@ class TestZero3(DistributedTest):
                 forward_backward(engine, batch)
                 engine.step()
             resident = device.memory_allocated()
-            with torch.no_grad():
-                engine(batch)
+            engine(batch)
             assert device.memory_allocated() >= resident + WEIGHT_BYTES, "nothing was kept for backward"
             if hand_back == "offload_states":
                 engine.optimizer.offload_states(include=[], pin_memory=False)

@@ -2,8 +2,9 @@
 
 import pytest
 from harness import DistributedTest
+from harness.models import Block
 from harness.race_cases import RACE_CASES
-from harness.scenarios import SCENARIOS
+from harness.scenarios import SCENARIOS, Routed, with_block
 from harness.training import assert_same, make_config, on_any_rank, on_stock, train
 from harness.variants import FIXED, KEPT_STOCK, UNEVEN, cases, steps_for, variant
 from simulator import RaceError, simulate
@@ -46,10 +47,16 @@ class TestVariants(DistributedTest):
     def test_scenario(self, name, stage):
         _, micro_step, model = SCENARIOS[name]
         config = make_config(stage)
-        expected = train(on_stock(config, overlap_comm=False, stage3_prefetch_bucket_size=0), model, 3, micro_step)
+        # Stock is right about some of these only with one bucket, and with no prefetch.
+        calm = on_stock(config, overlap_comm=False, stage3_prefetch_bucket_size=0, reduce_bucket_size=10**5)
+        expected = train(calm, model, 3, micro_step)
         with simulate():
             run = train(config, model, 3, micro_step, expect_fix=True)
         assert_same(run, expected)
+
+    def test_ranks_whose_gradients_disagree_are_stopped(self):
+        with pytest.raises(RuntimeError, match="in different orders"):
+            train(make_config(3, {"reduce_bucket_size": 1}), with_block(lambda: Routed(Block(7, False))))
 
 
 class TestStock(DistributedTest):

@@ -7,6 +7,8 @@ work, and holds its tensors until `wait()`, which orders the stream current then
 from unittest import mock
 
 import deepspeed.comm
+import torch
+from torch.utils._pytree import tree_map_only
 
 from .kernels import tensors_in
 
@@ -36,6 +38,15 @@ class Work:
         self._tensors = None
 
 
+def _run_on_copies(real, values, written):
+    """gloo's threads let go of their tensors late, which would make frees, and so peaks, depend on timing."""
+    copies = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), values)
+    real(**{**copies, "async_op": False})
+    for argument in written:
+        for tensor, copy in zip(tensors_in(values[argument]), tensors_in(copies[argument]), strict=True):
+            tensor.data.copy_(copy)
+
+
 def collective_patches(timeline, memory, kernels):
     backend = deepspeed.comm.comm.cdb
     group_streams = {}
@@ -53,7 +64,7 @@ def collective_patches(timeline, memory, kernels):
                 )
                 stream.follow(caller.clock)
             with kernels.unwatched():
-                real(**{**values, "async_op": False})
+                _run_on_copies(real, values, WRITTEN[name])
             operation = stream.issue(name)
             for argument, value in values.items():
                 for tensor in tensors_in(value):

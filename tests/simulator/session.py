@@ -35,7 +35,7 @@ class SimulatedAccelerator(CPU_Accelerator):
     def use_host_timers(self):
         return True
 
-    def Stream(self):
+    def Stream(self, priority=0):
         return self.timeline.new_stream()
 
     def Event(self, enable_timing=False):

@@ -15,12 +15,11 @@ Note [Recomputed weights]
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, ZeroParamStatus
 
 from .gather_plan import Limits
 from .gather_trace import GatherTrace
-from .stream_events import Stream
+from .stream_events import Stream, current_stream
 from .weight_gather import WeightGatherer, gathered_bytes
 
 
@@ -56,7 +55,7 @@ class GatherSchedule:
             self._recomputed_numel = 0
             self._drop_kept(unless=self._trace.keeps)
         self._recomputing = recompute
-        stream = get_accelerator().current_stream()
+        stream = current_stream()
         self._start(params, stream)
         self._start(upcoming, stream)
         for param in params:

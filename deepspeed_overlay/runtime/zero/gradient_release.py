@@ -2,8 +2,14 @@
 """Reduces ZeRO-3 gradients as they arrive, with no permanent bucket, and releases each at an event.
 
 A large gradient travels alone, from where it lies. Small ones wait in DeepSpeed's bucket list, and share a collective.
+
+Note [Same order]
+    A collective pairs whatever the ranks pass it. They run their modules in one order, but inside a module the order
+    of the gradients may depend on the data. So gradients leave, sorted, where a module's backward begins or ends. Each
+    step then compares a digest of what was sent, so that ranks that still disagree stop before they update a weight.
 """
 
+import functools
 from collections import defaultdict
 from typing import Any
 
@@ -13,7 +19,14 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.utils import assert_ints_same_as_other_ranks
 
 from .release_queue import ReleaseQueue
-from .stream_events import BATCH_BYTES_PER_RANK, Stream, record_event
+from .stream_events import (
+    BATCH_BYTES_PER_RANK,
+    Stream,
+    communication_stream,
+    current_stream,
+    record_event,
+    switched_to,
+)
 
 
 class GradientRelease:
@@ -22,28 +35,66 @@ class GradientRelease:
         self._batch_numel = min(
             optimizer.reduce_bucket_size, batch_bytes // optimizer.communication_data_type.itemsize
         )
+        self._arrived: list[tuple[Any, Stream]] = []
         self._producers: dict[torch.dtype, set[Stream]] = defaultdict(set)
+        self._digest = 0
         self.queue = ReleaseQueue(budget)
 
-    def add(self, optimizer: Any, param: Any) -> None:
+    def add(self, param: Any) -> None:
         """Take the gradient that the current stream has just produced."""
-        if param.grad is None or not getattr(param, "ds_grad_is_ready", True):
+        if param.grad is not None and getattr(param, "ds_grad_is_ready", True):
+            self._arrived.append((param, current_stream()))
+
+    def send_arrived(self, optimizer: Any) -> None:
+        """See Note [Same order]."""
+        if not self._arrived:
             return
+        producers: dict[int, set[Stream]] = defaultdict(set)
+        params = {}
+        while self._arrived:
+            param, producer = self._arrived.pop()
+            params[param.ds_id] = param
+            producers[param.ds_id].add(producer)
+        for ds_id in sorted(params):
+            if params[ds_id].grad is not None:  # else zero_grad() has followed a backward that raised
+                self._send(optimizer, params[ds_id], producers[ds_id])
+
+    def send_the_rest(self, optimizer: Any, comm_dtype: torch.dtype) -> None:
+        # A leaf module's weights have no hooks of their own, and one that is tied can get more after the leaf's.
+        for params in optimizer.leaf_parameters.values():
+            for param in params:
+                self.add(param)
+        self.send_arrived(optimizer)
+        self._flush(optimizer, comm_dtype)
+
+    def finish(self, optimizer: Any) -> None:
+        """Ends a backward. See Note [Same order]."""
+        self.queue.drain()
+        if optimizer.is_gradient_accumulation_boundary():
+            extremes = torch.tensor([self._digest, -self._digest], device=get_accelerator().current_device_name())
+            self._digest = 0
+            dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=optimizer.dp_process_group)
+            if extremes.sum().item():
+                raise RuntimeError(
+                    "The ranks produced their ZeRO-3 gradients in different orders. Make the module that picks "
+                    "weights by its data a leaf module, or set zero_overlay.event_release to false."
+                )
+
+    def _send(self, optimizer: Any, param: Any, producers: set[Stream]) -> None:
         comm_dtype = optimizer.get_param_comm_dtype(param)
-        producer = get_accelerator().current_stream()
         if param.ds_numel >= self._batch_numel:
-            self._reduce(optimizer, [param], comm_dtype, {producer})
+            self._reduce(optimizer, [param], comm_dtype, producers)
             return
         bucket = optimizer.ipg_buckets[comm_dtype]
         if bucket.params and bucket.params[0].ds_process_group is not param.ds_process_group:
-            self.flush(optimizer, comm_dtype)
-        self._producers[comm_dtype].add(producer)
+            self._flush(optimizer, comm_dtype)
+        self._producers[comm_dtype] |= producers
         bucket.params.append(param)
         bucket.elements += param.ds_numel
         if bucket.elements >= self._batch_numel:
-            self.flush(optimizer, comm_dtype)
+            self._flush(optimizer, comm_dtype)
 
-    def flush(self, optimizer: Any, comm_dtype: torch.dtype) -> None:
+    def _flush(self, optimizer: Any, comm_dtype: torch.dtype) -> None:
         bucket = optimizer.ipg_buckets[comm_dtype]
         # A weight is listed twice if two checkpointed segments share it, and has no gradient after zero_grad().
         by_id = {param.ds_id: param for param in bucket.params if param.grad is not None}
@@ -59,19 +110,20 @@ class GradientRelease:
             if gradient.numel() != param.ds_numel:
                 raise RuntimeError(f"{param.ds_summary()} has a gradient of {gradient.numel()} elements")
             param.grad = None
+            self._digest = (self._digest * 1_000_003 + param.ds_id + 1) % (2**61 - 1)
         stream = optimizer.reduce_and_partition_stream
         if stream is not None:
             for producer in producers:
                 stream.wait_stream(producer)
         try:
-            with get_accelerator().stream(stream):
+            with switched_to(stream):
                 if optimizer.enable_sanity_checks:
                     assert_ints_same_as_other_ranks([param.ds_id for param in params])
                 partitions = _reduce_scatter(gradients, comm_dtype, params[0].ds_process_group)
                 if optimizer.sequence_parallel_size != 1:
                     partitions = [part * optimizer.sequence_parallel_size for part in partitions]
                 dtypes = map(optimizer._grad_accumulation_dtype, params)
-                partitions = [part.to(dtype) for part, dtype in zip(partitions, dtypes, strict=True)]
+                partitions = [_as(part, dtype) for part, dtype in zip(partitions, dtypes, strict=True)]
                 optimizer.partition_grads(params, partitions)
         finally:
             if stream is not None:
@@ -84,7 +136,7 @@ def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: An
     The gradients are only read: autograd may have handed over memory that is also the gradient of an activation.
     """
     ranks, rank = dist.get_world_size(group), dist.get_rank(group)
-    blocks = [_by_rank(gradient.to(dtype), ranks) for gradient in gradients]
+    blocks = [_by_rank(_as(gradient, dtype), ranks) for gradient in gradients]
     rows = blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
     own = rows.new_empty(rows.shape[1])
     if dtype is torch.float16:  # a sum could overflow
@@ -101,10 +153,13 @@ def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: An
 
 def _by_rank(gradient: torch.Tensor, ranks: int) -> torch.Tensor:
     """One row for each rank, padded with zeros."""
-    flat = gradient.contiguous().view(-1)
-    if padding := -flat.numel() % ranks:
-        flat = torch.nn.functional.pad(flat, (0, padding))
-    return flat.view(ranks, flat.numel() // ranks)
+    if padding := -gradient.numel() % ranks:
+        gradient = torch.nn.functional.pad(gradient.reshape(-1), (0, padding))
+    return gradient.contiguous().view(ranks, gradient.numel() // ranks)
+
+
+def _as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # to() is slow even when it does nothing
 
 
 def attach_gradient_release(engine: Any, optimizer: Any) -> None:
@@ -112,11 +167,15 @@ def attach_gradient_release(engine: Any, optimizer: Any) -> None:
     offload = getattr(optimizer, "parameter_offload", None)
     if offload is None or offload.param_coordinator.module_hooks is None:
         return
-    schedule = offload.param_coordinator.module_hooks.schedule
+    hooks = offload.param_coordinator.module_hooks
+    schedule = hooks.schedule
     budget = engine._config.zero_overlay.reduce_budget
     optimizer.gradient_release = GradientRelease(
         optimizer, schedule.limits.prefetch_bytes if budget is None else budget
     )
     schedule.before_outlier = optimizer.gradient_release.queue.drain  # its gradient is about to set the peak
+    hooks.at_module_edge = functools.partial(optimizer.gradient_release.send_arrived, optimizer)
+    if engine.zero_overlap_comm() and optimizer.reduce_and_partition_stream is not None:
+        optimizer.reduce_and_partition_stream = communication_stream()
     for bucket in optimizer.ipg_buckets.values():
         bucket.buffer = None

@@ -8,6 +8,7 @@ order in which gradients are summed, and so the last bit of the weights.
 
 import itertools
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from deepspeed.runtime.zero.partition_parameters import register_external_parame
 from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from deepspeed.utils import z3_leaf_module
 
+from .forward_edits import ForwardEdits
 from .gather_schedule import GatherSchedule
 from .saved_views import has_views, unpin_saved_views
 
@@ -58,7 +60,7 @@ def _mark(tensor: torch.Tensor, callback: Callable[[], None] | None) -> Any:
 class _Call:
     """One call of a module. Its backward begins at any of its outputs, and ends at the last of its inputs."""
 
-    __slots__ = ("hooks", "params", "user", "recompute", "first_node", "inputs", "inputs_left")
+    __slots__ = ("hooks", "params", "user", "recompute", "first_node", "inputs", "inputs_left", "norms")
 
     def __init__(self, hooks: "ModuleHooks", params: list[Any]) -> None:
         self.hooks = hooks
@@ -67,22 +69,29 @@ class _Call:
         self.recompute = _in_backward()
         self.first_node = torch.autograd._get_sequence_nr()
         self.inputs = self.inputs_left = 0
+        self.norms: list[tuple[Any, torch.Tensor]] = []
 
     def mark_input(self, tensor: torch.Tensor) -> Any:
         self.inputs += tensor.requires_grad
-        return _mark(tensor, self.input_done if self.params else None)
+        return _mark(tensor, self.input_done)  # forward may yet find weights that it borrows
 
     @torch.compiler.disable
     def output_reached(self) -> None:
         with self.hooks.lock:
+            self.hooks.at_module_edge()
             if self not in self.hooks.in_backward:
                 self.hooks.in_backward[self] = None
                 self.inputs_left = self.inputs
                 self.hooks.schedule.acquire(self.params, self.user)
 
-    @torch.compiler.disable
     def input_done(self) -> None:
+        if self.params:
+            self._input_done()
+
+    @torch.compiler.disable
+    def _input_done(self) -> None:
         with self.hooks.lock:
+            self.hooks.at_module_edge()
             self.inputs_left -= 1
             if self.inputs_left == 0 and self in self.hooks.in_backward:
                 del self.hooks.in_backward[self]
@@ -94,7 +103,9 @@ class ModuleHooks:
         self.schedule = schedule
         self.in_backward: dict[_Call, None] = {}
         self.lock = threading.RLock()  # autograd has a thread per device
+        self.at_module_edge: Callable[[], None] = lambda: None  # called where a module's backward begins or ends
         self._in_forward: list[tuple[Any, _Call]] = []
+        self._edits = ForwardEdits()
 
     def register(self, root: Any) -> list[Any]:
         """Hook ``root`` and the modules under it. Returns the handles."""
@@ -111,6 +122,7 @@ class ModuleHooks:
 
     def begin_pass(self) -> None:
         if not _in_backward():  # else checkpointing is recomputing the whole model
+            self._forget_interrupted_calls()
             self.end_backward()
             self.schedule.begin_pass()
 
@@ -121,12 +133,24 @@ class ModuleHooks:
             self.schedule.release(call.params, call.user)
         self.schedule.release_idle()
 
+    def _forget_interrupted_calls(self) -> None:
+        """No hook runs for a ``KeyboardInterrupt``. Calls that are still running stay: a model may call itself."""
+        if self._in_forward:
+            frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_call_impl"]
+            running = [frame.f_locals["self"] for frame in frames[1:]]  # the first is the call that begins now
+            while self._in_forward and not any(self._in_forward[-1][0] is module for module in running):
+                _, call = self._in_forward.pop()
+                parameter_offload.FWD_MODULE_STACK.pop()
+                self.schedule.release(call.params, call.user)
+
     def _before(self, module: Any, args: tuple[Any, ...]) -> Any:
         call = _Call(self, _params_of(module))
         self._in_forward.append((module, call))
         parameter_offload.FWD_MODULE_STACK.append(module)  # where DeepSpeed registers the external weights it finds
         if call.params:
             self.schedule.acquire(call.params, call.user, call.recompute)
+            if _may_unpin(call):
+                call.norms = self._edits.before(call.params)
         return apply_to_tensors_only(call.mark_input, args)
 
     def _after(self, module: Any, args: tuple[Any, ...], output: Any) -> Any:
@@ -149,12 +173,21 @@ class ModuleHooks:
             if isinstance(param, torch.Tensor):
                 _pass_to_caller(module, param)
         if call.params:
-            if torch.is_grad_enabled() and not call.recompute and not torch._C._are_functorch_transforms_active():
-                pinned = [param for param in call.params if not param.ds_persist and has_views(param)]
+            if _may_unpin(call):
+                self._edits.after(module, call.norms)
+                pinned = [
+                    p for p in call.params if not p.ds_persist and has_views(p) and p.ds_id not in self._edits.edited
+                ]
                 if pinned:
                     unpin_saved_views(pinned, outputs, call.first_node)
             self.schedule.release(call.params, call.user, call.recompute)
+        if not self._in_forward and not torch.is_grad_enabled() and not call.recompute:
+            self.schedule.release_idle()  # no backward follows
         return marked
+
+
+def _may_unpin(call: _Call) -> bool:
+    return torch.is_grad_enabled() and not call.recompute and not torch._C._are_functorch_transforms_active()
 
 
 def _in_backward() -> bool:

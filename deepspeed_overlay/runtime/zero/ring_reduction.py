@@ -23,7 +23,7 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from .buffer_ring import BufferRing, Slot
 from .overlay_report import fix_applies, report
 from .slice_views import storage_address
-from .stream_events import BATCH_BYTES_PER_RANK
+from .stream_events import BATCH_BYTES_PER_RANK, communication_stream
 
 _DEVICE_SHARE = 16  # the "auto" budget is this fraction of the device
 _BUCKET_BYTES = 128 * 2**20  # enough to fill a link; a larger bucket only leaves more to send when backward ends
@@ -168,6 +168,7 @@ def attach_ring_reduction(engine: Any, optimizer: Any) -> None:
         tail_budget = 2 * optimizer.reduce_bucket_size * element_size  # what double buffering would take
     bucket_bytes = max(_BUCKET_BYTES, BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group))
     optimizer.reduce_bucket_size = min(optimizer.reduce_bucket_size, bucket_bytes // element_size)
+    optimizer.reduction_stream = communication_stream()
     optimizer.ring_reduction = RingReduction(optimizer, budget, tail_budget)
     engine.tput_timer.sync_current_stream = True  # or it would wait for the tail
     report(engine, f"reduce_ring is on, with up to {budget / 1e6:,.0f} MB of gradients in flight")

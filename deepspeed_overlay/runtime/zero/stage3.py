@@ -16,7 +16,7 @@ def add_to_bucket(stock: Stock, self: Any, param: Any) -> None:
     if self.gradient_release is None:
         stock(self, param)
     else:
-        self.gradient_release.add(self, param)
+        self.gradient_release.add(param)
 
 
 @around(Stage3, "__reduce_and_partition_ipg_grads")
@@ -24,14 +24,14 @@ def _flush_bucket(stock: Stock, self: Any, comm_dtype: torch.dtype) -> None:
     if self.gradient_release is None:
         stock(self, comm_dtype)
     else:
-        self.gradient_release.flush(self, comm_dtype)
+        self.gradient_release.send_the_rest(self, comm_dtype)
 
 
 @around(Stage3, "independent_gradient_partition_epilogue")
 def independent_gradient_partition_epilogue(stock: Stock, self: Any) -> None:
     stock(self)
     if self.gradient_release is not None:
-        self.gradient_release.queue.drain()
+        self.gradient_release.finish(self)
 
 
 @around(Stage3, "_post_step")

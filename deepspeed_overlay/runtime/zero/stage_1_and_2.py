@@ -8,6 +8,7 @@ import torch
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 
 from ...seams import Stock, around, unset_by_default
+from .hook_order import run_last
 from .slice_views import join_adjacent
 
 unset_by_default(Optimizer, "ring_reduction")
@@ -26,6 +27,13 @@ def _without_barriers(self: Any) -> Iterator[None]:
 @around(Optimizer, "_gradient_stream_safety_enabled")
 def _gradient_stream_safety_enabled(stock: Stock, self: Any) -> bool:
     return self.ring_reduction is not None or stock(self)
+
+
+@around(Optimizer, "enter_backward")
+def enter_backward(stock: Stock, self: Any) -> None:
+    if self.ring_reduction is not None:
+        run_last(self._grad_acc_hooks)
+    stock(self)
 
 
 @around(Optimizer, "setup_buckets")

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The accelerator's streams and events, whose classes are known only at run time."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from deepspeed.accelerator import get_accelerator
@@ -17,3 +18,20 @@ def record_event(stream: Stream) -> Event:
     event = get_accelerator().Event()
     event.record(stream)
     return event
+
+
+def communication_stream() -> Stream:
+    """A stream whose kernels go ahead of those that compute, behind which each would wait its turn."""
+    return get_accelerator().Stream(priority=-1)
+
+
+def switched_to(stream: Stream) -> AbstractContextManager[Any]:
+    """As the accelerator's ``stream()``, at a fraction of the host time where torch allows. It doesn't nest."""
+    context: AbstractContextManager[Any] = stream if hasattr(stream, "__enter__") else get_accelerator().stream(stream)
+    return context
+
+
+def current_stream() -> Stream:
+    """As the accelerator's, which is several times slower when it isn't told the device."""
+    accelerator = get_accelerator()
+    return accelerator.current_stream(accelerator.current_device())

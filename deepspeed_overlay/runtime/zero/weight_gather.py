@@ -23,7 +23,7 @@ from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import get_allgather_dtype
 
-from .stream_events import Event, Stream, record_event
+from .stream_events import Event, Stream, communication_stream, record_event, switched_to
 
 
 class GatheredWeight:
@@ -60,19 +60,17 @@ class WeightGatherer:
     """Owns the gather stream."""
 
     def __init__(self, batch_bytes: int) -> None:
-        accelerator = get_accelerator()
-        self._stream = None if accelerator.is_synchronized_device() else accelerator.Stream()
+        self._stream = None if get_accelerator().is_synchronized_device() else communication_stream()
+        self._device = torch.device(get_accelerator().current_device_name())
         self._batch_bytes = batch_bytes
 
     def start(self, params: Sequence[Any], home: Stream) -> Iterator[tuple[Any, GatheredWeight]]:
         """Start to gather ``params``, which every rank gives in the same order. ``home`` is the current stream."""
-        accelerator = get_accelerator()
-        device = accelerator.current_device_name()
         for batch in [params] if len(params) == 1 else self._batches(params):
-            outputs = [torch.empty(p.ds_numel_aligned, dtype=p.ds_tensor.dtype, device=device) for p in batch]
+            outputs = [torch.empty(p.ds_numel_aligned, dtype=p.ds_tensor.dtype, device=self._device) for p in batch]
             if self._stream is not None:
                 self._stream.wait_stream(home)  # Note [Home stream]
-            with accelerator.stream(self._stream):
+            with switched_to(self._stream):
                 _all_gather(batch, outputs)
             filled = None if self._stream is None else record_event(self._stream)
             for param, output in zip(batch, outputs, strict=True):
@@ -117,12 +115,18 @@ def _all_gather(params: Sequence[Any], outputs: list[torch.Tensor]) -> None:
     """
     group, device = _source(params[0])[1], outputs[0].device
     wire_dtype = get_allgather_dtype(params[0], params[0].ds_tensor)
-    shards = [_source(param)[0].to(device, wire_dtype, non_blocking=True) for param in params]
+    shards = [_source(param)[0] for param in params]
+    if any(shard.device != device or shard.dtype != wire_dtype for shard in shards):
+        shards = [shard.to(device, wire_dtype, non_blocking=True) for shard in shards]
     if len(params) == 1 and outputs[0].dtype == wire_dtype:
         dist.allgather_fn(outputs[0], shards[0], group=group)
         return
     sizes = [shard.numel() for shard in shards]
     staging = torch.empty(dist.get_world_size(group), sum(sizes), dtype=wire_dtype, device=device)
     dist.allgather_fn(staging.view(-1), torch.cat(shards), group=group)
-    for output, columns in zip(outputs, staging.split_with_sizes(sizes, dim=1), strict=True):
-        output.view_as(columns).copy_(columns)
+    blocks = [output.view(len(staging), size) for output, size in zip(outputs, sizes, strict=True)]
+    if all(block.dtype == wire_dtype and block.numel() for block in blocks):
+        torch.split_with_sizes_copy(staging, sizes, dim=1, out=blocks)  # one kernel
+    else:
+        for block, columns in zip(blocks, staging.split_with_sizes(sizes, dim=1), strict=True):
+            block.copy_(columns)
