@@ -1,22 +1,23 @@
 """Speed and memory of stock DeepSpeed and of the fixes on one GPU, as rank 0 of 8 with emulated peers."""
 
 import argparse
+import contextlib
 import gc
 import importlib
+import itertools
 import json
 import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # leaves CUDA untouched here, so that each case can be forked
 
 import torch
 
 from bench.jobs import JOBS, LINKS, SHAPES
-from bench.measure import Case, measure
+from bench.measure import Row, Series, measure
 from bench.systems import PEERS
 
 PEER_JOBS = {"fsdp2": ("M1", "M3", "M4"), "ddp": ("O",)}
@@ -45,10 +46,18 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def format_row(row: dict[str, Any]) -> str:
+def format_row(row: Row) -> str:
     spread = f"{row['fastest']:.0f}-{row['slowest']:.0f}"
     gigabytes = "".join(f"{row[column]:10.2f}" for column in GIGABYTE_COLUMNS)
     return f"{row['job']:<12}{row['link']:<6}{row['system']:<9}{row['ms']:7.0f}{spread:>11}{gigabytes}"
+
+
+def plan(args: argparse.Namespace) -> Iterator[Series]:
+    for _, group in itertools.groupby(args.jobs, lambda job: JOBS[job].zero["stage"] == 3):
+        family = list(group)
+        for system in args.systems:
+            if jobs := [job for job in family if job in PEER_JOBS.get(system, JOBS)]:
+                yield Series(jobs, system, args.links, args.shape, args.steps, args.zero_overlay, args.patched_tree)
 
 
 def main() -> None:
@@ -57,23 +66,27 @@ def main() -> None:
         os.environ["DS_OVERLAY"] = "0"
         importlib.import_module("deepspeed")
     gc.freeze()  # DeepSpeed collects many times as it starts
-    rows = []
-    for job in args.jobs:
-        for system in args.systems:
-            if system in PEERS and job not in PEER_JOBS[system]:
-                continue
-            links = args.links or JOBS[job].links
-            case = Case(job, system, links, args.shape, args.steps, args.zero_overlay, args.patched_tree)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                for row in process.submit(measure, case).result():
-                    print(format_row(row), file=sys.stderr, flush=True)
-                    rows.append(row)
-            if args.json:
-                args.json.write_text(json.dumps(rows, indent=1))
+    rows: list[Row] = []
+    failed = False
+    for series in plan(args):
+        receiver, sender = multiprocessing.Pipe(duplex=False)
+        process = multiprocessing.get_context("fork").Process(target=measure, args=(series, sender.send))
+        process.start()
+        sender.close()
+        with contextlib.suppress(EOFError):
+            while True:
+                rows.append(receiver.recv())
+                print(format_row(rows[-1]), file=sys.stderr, flush=True)
+                if args.json:
+                    args.json.write_text(json.dumps(rows, indent=1))
+        process.join()
+        failed |= process.exitcode != 0
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"\n{device}, torch {torch.__version__}, rank 0 of 8 with emulated peers, median of {args.steps} steps")
     print(f"{'job':<12}{'link':<6}{'system':<9}{'ms':>7}{'range':>11}" + "".join(f"{c:>10}" for c in GIGABYTE_COLUMNS))
     print("\n".join(map(format_row, sorted(rows, key=lambda row: (args.jobs.index(row["job"]), row["link"])))))
+    if failed:
+        sys.exit("benchmark.py: some jobs failed, and their rows are missing")
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ class Job:
     checkpointing: bool = False
     accumulation: int = 1
     trainable_layers: int | None = None  # if set, only that many of the last layers train, and there is no LM head
+    cpu_adam: bool = False  # in place of SGD
     links: list[str] = field(default_factory=lambda: ["300"])
 
 
@@ -67,6 +68,7 @@ JOBS = {
     "O-recompute": _overlap_job(["late"], checkpointing=True),
     "M1": Job({"stage": 3}, torch.float32, (1, 512), checkpointing=True),
     "M2": Job({"stage": 3, "offload_optimizer": OFFLOAD}, torch.float32, (1, 512), checkpointing=True),
+    "M2-adam": Job({"stage": 3, "offload_optimizer": OFFLOAD}, torch.float32, (1, 512), True, cpu_adam=True),
     "M3": Job({"stage": 3}, torch.bfloat16, (1, 4096), checkpointing=True, links=["300", "25"]),
     "M4": Job({"stage": 3}, torch.bfloat16, (1, 512)),
 }

@@ -1,10 +1,11 @@
-"""Times one job on one system, in a process of its own."""
+"""Times jobs on one system, in a process of its own."""
 
 import gc
 import os
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,50 +16,62 @@ from .jobs import JOBS, LINKS, SHAPES, Job
 from .peers import join_emulated_world, network
 from .systems import PEERS, Trainer, build_model, with_deepspeed
 
-WARM_UP_MICRO_BATCHES = 3  # stock ZeRO-3 records its trace in the second, and first follows it in the third
+Row = dict[str, Any]
+
+_WORKSPACES_GB = 0.2  # cuBLAS keeps them for good
 
 
 @dataclass(frozen=True)
-class Case:
-    job: str
+class Series:
+    """Jobs that share a process: all ZeRO-3, or none."""
+
+    jobs: list[str]
     system: str
-    links: list[str]
+    links: list[str] | None
     shape: str
     steps: int
     overlay_block: dict[str, Any]
     patched_tree: Path | None
 
 
-def measure(case: Case) -> list[dict[str, Any]]:
-    job, shape = JOBS[case.job], SHAPES[case.shape]
-    os.environ["DS_OVERLAY"] = "0" if case.system == "stock" else "1"
-    if case.system == "patches":
-        sys.path.insert(0, str(case.patched_tree))
-    if job.zero["stage"] == 3:
+def measure(series: Series, report: Callable[[Row], None]) -> None:
+    os.environ["DS_OVERLAY"] = "0" if series.system == "stock" else "1"
+    if series.system == "patches":
+        sys.path.insert(0, str(series.patched_tree))
+    if JOBS[series.jobs[0]].zero["stage"] == 3:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     join_emulated_world()
+    for name in series.jobs:
+        _measure_job(series, name, report)
+        gc.collect()
+        torch.cuda.empty_cache()
+        if (left := _gigabytes("allocated_bytes.all.current")) > _WORKSPACES_GB:
+            raise RuntimeError(f"{name} left {left:.1f} GB behind, which would count against the next job")
+
+
+def _measure_job(series: Series, name: str, report: Callable[[Row], None]) -> None:
+    job, shape = JOBS[name], SHAPES[series.shape]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     model = build_model(job, shape, device)
-    if case.system in PEERS:
-        trainer = PEERS[case.system](job, model, device)
+    if series.system in PEERS:
+        trainer = PEERS[series.system](job, model, device)
     else:
-        trainer = with_deepspeed(job, model, case.overlay_block)
+        trainer = with_deepspeed(job, model, series.overlay_block)
     tokens = torch.randint(shape["vocab_size"], job.batch, device=device)
     gc.collect()
-    gc.freeze()  # a full collection in the middle of a step would be timed
     torch.cuda.empty_cache()
-    warm_up_steps = -(-WARM_UP_MICRO_BATCHES // job.accumulation)
-    first_peak = max(_step(job, trainer, tokens)["peak"] for _ in range(warm_up_steps))
-    rows = []
-    for link in case.links:
+    network.link = LINKS["300"]
+    # Stock ZeRO-3 records its trace in the second step, and first follows it in the third.
+    first_peak = max(_step(job, trainer, tokens)["peak"] for _ in range(3 if job.zero["stage"] == 3 else 1))
+    for link in series.links or job.links:
         network.link = LINKS[link]
-        steps = [_step(job, trainer, tokens) for _ in range(case.steps)]
+        steps = [_step(job, trainer, tokens) for _ in range(series.steps)]
         times = [step["ms"] for step in steps]
-        row: dict[str, Any] = {"job": case.job, "link": link, "system": case.system}
+        row: Row = {"job": name, "link": link, "system": series.system}
         row |= {"ms": statistics.median(times), "fastest": min(times), "slowest": max(times)}
         row |= {key: max(step[key] for step in steps) for key in ("resident", "peak", "reserved")}
-        rows.append(row | {"above": row["peak"] - row["resident"], "first": first_peak})
-    return rows
+        report(row | {"above": row["peak"] - row["resident"], "first": first_peak})
+    trainer.close()
 
 
 def _step(job: Job, trainer: Trainer, tokens: torch.Tensor) -> dict[str, float]:

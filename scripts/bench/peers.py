@@ -71,7 +71,7 @@ class _Work(dist.Work):
 
 class EmulatedPeers(dist.ProcessGroup):
     def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
-        super().__init__(rank, size)  # type: ignore[call-overload]
+        super().__init__(rank, size)
         self._stream = torch.cuda.Stream() if torch.cuda.is_available() else None
 
     def getBackendName(self) -> str:
@@ -101,20 +101,20 @@ class EmulatedPeers(dist.ProcessGroup):
         network.owed -= 1
         return self._collective(options, tensors, late + network.link.milliseconds(tensors[0].nbytes, passes))
 
-    def allreduce(self, tensors: Any, opts: Any) -> _Work:  # type: ignore[override]
+    def allreduce(self, tensors: Any, opts: Any) -> _Work:
         with self._reduction(opts, tuple(tensors), passes=2) as work:
             return work
 
-    def reduce(self, tensors: Any, opts: Any) -> _Work:  # type: ignore[override]
+    def reduce(self, tensors: Any, opts: Any) -> _Work:
         with self._reduction(opts, tuple(tensors), passes=1) as work:
             return work
 
-    def _reduce_scatter_base(self, output: Any, source: Any, opts: Any) -> _Work:  # type: ignore[override]
+    def _reduce_scatter_base(self, output: Any, source: Any, opts: Any) -> _Work:
         with self._reduction(opts, (source, output), passes=1) as work:
             output.view(-1).copy_(source.view(self.size(), -1)[0])
             return work
 
-    def _allgather_base(self, output: Any, source: Any, opts: Any) -> _Work:  # type: ignore[override]
+    def _allgather_base(self, output: Any, source: Any, opts: Any) -> _Work:
         with self._collective(opts, (output, source), network.link.milliseconds(output.nbytes, 1)) as work:
             rows = output.detach().view(self.size(), -1)
             rows[int(rows.data_ptr() == source.data_ptr()) :].copy_(source.detach().view(-1))
@@ -123,15 +123,15 @@ class EmulatedPeers(dist.ProcessGroup):
     all_gather_single = _allgather_base  # their names from torch 2.13
     reduce_scatter_single = _reduce_scatter_base
 
-    def allgather(self, outputs: Any, sources: Any, opts: Any) -> _Work:  # type: ignore[override]
+    def allgather(self, outputs: Any, sources: Any, opts: Any) -> _Work:
         for output in outputs[0]:
             output.copy_(sources[0])
         return _Work()
 
-    def broadcast(self, tensors: Any, opts: Any) -> _Work:  # type: ignore[override]
+    def broadcast(self, tensors: Any, opts: Any) -> _Work:
         return _Work()
 
-    def barrier(self, opts: Any = None) -> _Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> _Work:
         return _Work()
 
 

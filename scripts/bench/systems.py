@@ -17,6 +17,7 @@ class Trainer(NamedTuple):
     forward: Callable[..., Any]
     backward: Callable[[torch.Tensor], Any]
     step: Callable[[], Any]
+    close: Callable[[], Any] = lambda: None
 
 
 def build_model(job: Job, shape: dict[str, Any], device: str) -> Any:
@@ -50,9 +51,10 @@ def with_deepspeed(job: Job, model: Any, overlay_block: dict[str, Any]) -> Train
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
-    optimizer = torch.optim.SGD([param for param in model.parameters() if param.requires_grad], lr=LEARNING_RATE)
+    optimizer_class = deepspeed.ops.adam.DeepSpeedCPUAdam if job.cpu_adam else torch.optim.SGD
+    optimizer = optimizer_class([param for param in model.parameters() if param.requires_grad], lr=LEARNING_RATE)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    return Trainer(engine, engine.backward, engine.step)
+    return Trainer(engine, engine.backward, engine.step, engine.destroy)
 
 
 def with_fsdp2(job: Job, model: Any, device: str) -> Trainer:

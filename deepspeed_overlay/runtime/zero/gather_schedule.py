@@ -12,9 +12,11 @@ Note [Recomputed weights]
     release it, so whatever is left goes when the next segment is recomputed.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from deepspeed.runtime.zero.partition_parameters import DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, ZeroParamStatus
 
 from .gather_plan import Limits
@@ -130,4 +132,10 @@ def _drop(param: Any) -> None:
     else:
         param.ds_gathered = None
         param.ds_status = ZeroParamStatus.NOT_AVAILABLE
-        param.data = param.data.new_empty(0)
+        param.data = _no_data(param.dtype, param.device)
+
+
+@functools.cache
+def _no_data(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)

@@ -1,10 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Decides whether a ZeRO-3 engine gets the gather schedule, and with which limits."""
 
+import inspect
 from typing import Any
 
+import torch
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.utils import is_quantized_param
@@ -45,6 +48,8 @@ def attach_gather_schedule(engine: Any, optimizer: Any) -> None:
         for handle in (*offload.forward_hooks, *offload.backward_hooks):
             handle.remove()
         offload.forward_hooks, offload.backward_hooks = coordinator.module_hooks.register(offload.module), []
+        # torch would work this out again for every call of a linear layer.
+        LinearFunctionForZeroStage3.forward.__signature__ = inspect.signature(LinearFunctionForZeroStage3.forward)
         report(engine, f"event_release is on, prefetching {limits.prefetch_bytes / 1e6:,.0f} MB ahead")
     else:
         has_streams = (
@@ -53,12 +58,24 @@ def attach_gather_schedule(engine: Any, optimizer: Any) -> None:
         coordinator.fences_shard_writes = engine._config.zero_overlay.event_release and has_streams
 
 
+def _block_bytes(model: Any) -> int:
+    """The largest block in the list of blocks that makes up most of the model, or the whole if there is none."""
+
+    def size(module: Any) -> int:
+        return sum(map(gathered_bytes, module.parameters()))
+
+    whole = size(model)
+    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList | torch.nn.Sequential)]
+    stacks = [stack for stack in lists if 2 * size(stack) > whole]
+    return max(map(size, stacks[-1].children()), default=whole) if stacks else whole
+
+
 def _limits(engine: Any, offload: Any) -> Limits:
     params = list(engine.module.parameters())
     element_size = max(params, key=gathered_bytes).ds_tensor.element_size()
     batch_bytes = BATCH_BYTES_PER_RANK * dist.get_world_size()
     sizes = [sum(map(gathered_bytes, module.parameters(recurse=False))) for module in engine.module.modules()]
-    typical_bytes = auto_prefetch_bytes(sizes)
+    typical_bytes = min(auto_prefetch_bytes(sizes), _block_bytes(engine.module))
     prefetch_bytes = engine._config.zero_overlay.prefetch_budget
     if prefetch_bytes is None:
         prefetch_bytes = max(typical_bytes, offload._prefetch_bucket_sz * element_size)

@@ -30,8 +30,9 @@ from .stream_events import (
 
 
 class GradientRelease:
-    def __init__(self, optimizer: Any, budget: int) -> None:
-        batch_bytes = BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group)
+    def __init__(self, optimizer: Any, budget: int, block_bytes: int) -> None:
+        # A batch is copied, so it stays well under one block of the model.
+        batch_bytes = min(BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group), block_bytes // 2)
         self._batch_numel = min(
             optimizer.reduce_bucket_size, batch_bytes // optimizer.communication_data_type.itemsize
         )
@@ -135,18 +136,18 @@ def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: An
 
     The gradients are only read: autograd may have handed over memory that is also the gradient of an activation.
     """
-    ranks, rank = dist.get_world_size(group), dist.get_rank(group)
+    ranks = dist.get_world_size(group)
     blocks = [_by_rank(_as(gradient, dtype), ranks) for gradient in gradients]
     rows = blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
     own = rows.new_empty(rows.shape[1])
     if dtype is torch.float16:  # a sum could overflow
-        dist.reduce_scatter_fn(own, rows.div(ranks).view(-1), group=group)
+        dist.reduce_scatter_tensor(own, rows.div(ranks).view(-1), group=group)
     else:  # dividing afterwards needs no copy, and gives the same bits when the ranks are a power of two
-        dist.reduce_scatter_fn(own, rows.view(-1), group=group)
+        dist.reduce_scatter_tensor(own, rows.view(-1), group=group)
         own.div_(ranks)
-    parts = own.split_with_sizes([block.shape[1] for block in blocks])
+    parts = (own,) if len(blocks) == 1 else own.split_with_sizes([block.shape[1] for block in blocks])
     return [
-        part if gradient.numel() % ranks == 0 else part[: max(0, gradient.numel() - rank * len(part))]
+        part if gradient.numel() % ranks == 0 else part[: max(0, gradient.numel() - dist.get_rank(group) * len(part))]
         for gradient, part in zip(gradients, parts, strict=True)
     ]
 
@@ -170,9 +171,8 @@ def attach_gradient_release(engine: Any, optimizer: Any) -> None:
     hooks = offload.param_coordinator.module_hooks
     schedule = hooks.schedule
     budget = engine._config.zero_overlay.reduce_budget
-    optimizer.gradient_release = GradientRelease(
-        optimizer, schedule.limits.prefetch_bytes if budget is None else budget
-    )
+    budget = schedule.limits.prefetch_bytes if budget is None else budget
+    optimizer.gradient_release = GradientRelease(optimizer, budget, schedule.limits.outlier_bytes)
     schedule.before_outlier = optimizer.gradient_release.queue.drain  # its gradient is about to set the peak
     hooks.at_module_edge = functools.partial(optimizer.gradient_release.send_arrived, optimizer)
     if engine.zero_overlap_comm() and optimizer.reduce_and_partition_stream is not None:

@@ -46,7 +46,7 @@ class _OnBackward(torch.autograd.Function):
 
 
 # Function.apply inspects the signature on every call, which only torch.func's transforms need.
-_apply_directly = super(torch.autograd.Function, _OnBackward).apply  # type: ignore[misc]
+_apply_directly = super(torch.autograd.Function, _OnBackward).apply
 
 
 def _mark(tensor: torch.Tensor, callback: Callable[[], None] | None) -> Any:

@@ -48,7 +48,7 @@ def _saved_tensors(outputs: Sequence[torch.Tensor], first_node: int) -> Iterator
             continue
         seen.add(node)
         todo.extend(child for child, _ in node.next_functions)
-        for name in _saved_names(type(node)):
+        for name in _saved_names(node.__class__):
             try:
                 saved = getattr(node, name)
             except RuntimeError:

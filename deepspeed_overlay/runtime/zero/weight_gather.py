@@ -119,11 +119,11 @@ def _all_gather(params: Sequence[Any], outputs: list[torch.Tensor]) -> None:
     if any(shard.device != device or shard.dtype != wire_dtype for shard in shards):
         shards = [shard.to(device, wire_dtype, non_blocking=True) for shard in shards]
     if len(params) == 1 and outputs[0].dtype == wire_dtype:
-        dist.allgather_fn(outputs[0], shards[0], group=group)
+        dist.all_gather_into_tensor(outputs[0], shards[0], group=group)
         return
     sizes = [shard.numel() for shard in shards]
     staging = torch.empty(dist.get_world_size(group), sum(sizes), dtype=wire_dtype, device=device)
-    dist.allgather_fn(staging.view(-1), torch.cat(shards), group=group)
+    dist.all_gather_into_tensor(staging.view(-1), torch.cat(shards), group=group)
     blocks = [output.view(len(staging), size) for output, size in zip(outputs, sizes, strict=True)]
     if all(block.dtype == wire_dtype and block.numel() for block in blocks):
         torch.split_with_sizes_copy(staging, sizes, dim=1, out=blocks)  # one kernel
