@@ -18,6 +18,9 @@ def enable() -> None:
     Raises:
         UnsupportedDeepSpeedError: DeepSpeed is missing, or is not a supported release.
     """
-    from .activation import activate
+    from . import activation, import_hook
 
-    activate()
+    try:
+        activation.activate()
+    finally:
+        import_hook.install()  # for the fix to torch, which needs no DeepSpeed

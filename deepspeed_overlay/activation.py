@@ -14,6 +14,7 @@ SUPPORTED_VERSIONS = ("0.20.3",)
 _MIRRORS = (
     "config",
     "engine",
+    "pipe",
     "zero.stage_1_and_2",
     "zero.stage3",
     "zero.parameter_offload",

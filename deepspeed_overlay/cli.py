@@ -15,6 +15,7 @@ from .runtime.zero.overlay_settings import switched_off
 _FIXES = {
     "reduce_ring": ("ZeRO-1/2 with overlap_comm: backward runs on past a late reduction", ["ring_reduction"]),
     "event_release": ("ZeRO-3: bounded prefetch, memory released at events", ["gather_schedule", "gradient_release"]),
+    "free_on_delete": ("a deleted engine gives its memory back", ["engine_ownership"]),
 }
 
 

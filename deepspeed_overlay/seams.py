@@ -6,12 +6,13 @@ DeepSpeed changes before ``install``.
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar
 
 Stock = Callable[..., Any]
 _Seam = TypeVar("_Seam", bound=Stock)
 
-_declared: dict[tuple[type, str], object] = {}
+_declared: dict[tuple[object, str], object] = {}
 _installed = False
 
 
@@ -34,6 +35,12 @@ def around(owner: type, name: str) -> Callable[[_Seam], _Seam]:
 def unset_by_default(owner: type, name: str) -> None:
     """Declare an attribute that is None on each instance until a fix is attached to it."""
     _declared[owner, name] = None
+
+
+def replace_global(module: ModuleType, name: str, value: object) -> None:
+    """Declare a new value for a global that ``module`` already has."""
+    getattr(module, name)
+    _declared[module, name] = value
 
 
 def mangled(owner: type, name: str) -> str:

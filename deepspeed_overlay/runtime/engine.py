@@ -1,10 +1,12 @@
-"""Seam in DeepSpeed's ``runtime/engine.py``: attach each fix to the optimizers that it fits."""
+"""Seams in DeepSpeed's ``runtime/engine.py``: attach each fix to the engines that it fits."""
 
 from typing import Any
 
 from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.utils import OutputBackwardHookManager
 
 from ..seams import Stock, around
+from .zero.engine_ownership import attach_ownership, begin_destroy, retire_predecessors, tether_output_hooks
 from .zero.gather_setup import attach_gather_schedule
 from .zero.gradient_release import attach_gradient_release
 from .zero.ring_reduction import attach_ring_reduction
@@ -17,3 +19,46 @@ def _configure_zero_optimizer(stock: Stock, self: Any, optimizer: Any) -> Any:
     attach_gather_schedule(self, zero_optimizer)
     attach_gradient_release(self, zero_optimizer)
     return zero_optimizer
+
+
+@around(DeepSpeedEngine, "__init__")
+def initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+    stock(self, *args, **kwargs)
+    attach_ownership(self)
+
+
+@around(DeepSpeedEngine, "_configure_optimizer")
+def _configure_optimizer(stock: Stock, self: Any, client_optimizer: Any, model_parameters: Any) -> None:
+    retire_predecessors(self, client_optimizer, model_parameters)
+    stock(self, client_optimizer, model_parameters)
+
+
+@around(DeepSpeedEngine, "destroy")
+def destroy(stock: Stock, self: Any) -> None:
+    if begin_destroy(self):
+        stock(self)
+
+
+@around(OutputBackwardHookManager, "__init__")
+def hook_outputs(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+    stock(self, *args, **kwargs)
+    tether_output_hooks(getattr(self.preprocess_per_tensor_fn, "__self__", None), self)
+
+
+@around(DeepSpeedEngine, "_zero3_consolidated_16bit_state_dict")
+def _zero3_state_dict(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    return _moved_out(stock(self, *args, **kwargs))
+
+
+@around(DeepSpeedEngine, "_replace_module_consolidated_state_dict")
+def _tensor_parallel_state_dict(stock: Stock, self: Any) -> Any:
+    return _moved_out(stock(self))
+
+
+def _moved_out(state_dict: Any) -> Any:
+    """A recursive closure holds upstream's dict until the next collection."""
+    if state_dict is None:
+        return None
+    moved = state_dict.copy()
+    state_dict.clear()
+    return moved

@@ -12,7 +12,7 @@ from . import subject  # noqa: F401 (puts the fixes in force where no .pth file 
 from .models import WIDTH, Stack
 
 LAYER = WIDTH * WIDTH
-STOCK = {"reduce_ring": False, "event_release": False}
+STOCK = {"reduce_ring": False, "event_release": False, "free_on_delete": False}
 
 
 class Run(NamedTuple):

@@ -9,6 +9,7 @@ order in which gradients are summed, and so the last bit of the weights.
 import itertools
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from deepspeed.runtime.zero.partition_parameters import register_external_parame
 from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from deepspeed.utils import z3_leaf_module
 
+from .backward_marks import mark
 from .forward_edits import ForwardEdits
 from .gather_schedule import GatherSchedule
 from .saved_views import has_views, unpin_saved_views
@@ -25,45 +27,13 @@ from .saved_views import has_views, unpin_saved_views
 _users = itertools.count(-1, -1)  # for ds_active_sub_modules, where DeepSpeed puts module ids from 0 up
 
 
-class _OnBackward(torch.autograd.Function):
-    """The identity, which calls back when backward passes it."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(tensor: torch.Tensor, callback: Callable[[], None] | None) -> torch.Tensor:
-        return tensor.detach()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-        ctx.callback = inputs[1]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        if ctx.callback is not None:
-            ctx.callback()
-        return gradients[0], None
-
-
-# Function.apply inspects the signature on every call, which only torch.func's transforms need.
-_apply_directly = super(torch.autograd.Function, _OnBackward).apply
-
-
-def _mark(tensor: torch.Tensor, callback: Callable[[], None] | None) -> Any:
-    if torch._C._are_functorch_transforms_active():
-        return _OnBackward.apply(tensor, callback)
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return _apply_directly(tensor, callback)
-    return tensor.detach()
-
-
 class _Call:
     """One call of a module. Its backward begins at any of its outputs, and ends at the last of its inputs."""
 
-    __slots__ = ("hooks", "params", "user", "recompute", "first_node", "inputs", "inputs_left", "norms")
+    __slots__ = ("_hooks", "params", "user", "recompute", "first_node", "inputs", "inputs_left", "norms")
 
     def __init__(self, hooks: "ModuleHooks", params: list[Any]) -> None:
-        self.hooks = hooks
+        self._hooks = weakref.ref(hooks)  # the graph holds this call, and may outlive the model
         self.params = params
         self.user = next(_users)
         self.recompute = _in_backward()
@@ -71,9 +41,16 @@ class _Call:
         self.inputs = self.inputs_left = 0
         self.norms: list[tuple[Any, torch.Tensor]] = []
 
+    @property
+    def hooks(self) -> "ModuleHooks":
+        hooks = self._hooks()
+        if hooks is None:
+            raise RuntimeError("backward has reached a ZeRO-3 model that was deleted, whose weights it can't gather")
+        return hooks
+
     def mark_input(self, tensor: torch.Tensor) -> Any:
         self.inputs += tensor.requires_grad
-        return _mark(tensor, self.input_done)  # forward may yet find weights that it borrows
+        return mark(tensor, self.input_done)  # forward may yet find weights that it borrows
 
     @torch.compiler.disable
     def output_reached(self) -> None:
@@ -109,6 +86,7 @@ class ModuleHooks:
 
     def register(self, root: Any) -> list[Any]:
         """Hook ``root`` and the modules under it. Returns the handles."""
+        self._root = root  # whoever keeps a part of the model keeps the engine that gathers for it
         before, after = torch.compiler.disable(self._before), torch.compiler.disable(self._after)
         handles, seen, todo = [], set(), [root]
         while todo:
@@ -165,7 +143,7 @@ class ModuleHooks:
 
         def mark_output(tensor: torch.Tensor) -> Any:
             outputs.append(tensor)
-            return _mark(tensor, call.output_reached if call.params else None)
+            return mark(tensor, call.output_reached if call.params else None)
 
         marked = apply_to_tensors_only(mark_output, output, _unknown_output if call.params else None)
         for value in outputs or getattr(output, "__dict__", {}).values():

@@ -30,13 +30,14 @@ class OverlaySettings:
 
     reduce_ring: bool = True
     event_release: bool = True
+    free_on_delete: bool = True
     reduce_budget: int | None = None
     prefetch_budget: int | None = None
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "OverlaySettings":
         if switched_off():
-            return cls(reduce_ring=False, event_release=False)
+            return cls(reduce_ring=False, event_release=False, free_on_delete=False)
         if BLOCK in (config.get("zero_optimization") or {}):
             raise ValueError(f'"{BLOCK}" belongs at the top level of the config, beside "zero_optimization"')
         block = config.get(BLOCK)

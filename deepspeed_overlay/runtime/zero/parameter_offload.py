@@ -1,10 +1,24 @@
-"""Seam in DeepSpeed's ``parameter_offload.py``. The logic is in ``module_hooks``."""
+"""Seams in DeepSpeed's ``parameter_offload.py``. The logic is in ``module_hooks``."""
 
 from typing import Any
 
+from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
-from ...seams import Stock, around
+from ...seams import Stock, around, replace_global
+from .weak_links import WeakStack
+
+_stack = WeakStack()
+for _module in parameter_offload.FWD_MODULE_STACK:  # of engines made before enable()
+    _stack.append(_module)
+replace_global(parameter_offload, "FWD_MODULE_STACK", _stack)
+
+
+@around(DeepSpeedZeRoOffload, "destroy")
+def destroy(stock: Stock, self: Any) -> None:
+    if self.param_coordinator.module_hooks is not None:
+        self.param_coordinator.module_hooks.end_backward()
+    stock(self)
 
 
 @around(DeepSpeedZeRoOffload, "_register_deepspeed_module")

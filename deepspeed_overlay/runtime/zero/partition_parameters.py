@@ -1,10 +1,16 @@
-"""Seam in DeepSpeed's ``partition_parameters.py``. The logic is in ``gather_schedule``."""
+"""Seams in DeepSpeed's ``partition_parameters.py``. The logic is in ``gather_schedule`` and ``engine_ownership``."""
 
 from typing import Any
 
 from deepspeed.runtime.zero.partition_parameters import Init
 
 from ...seams import Stock, around
+
+
+@around(Init, "__init__")
+def initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+    stock(self, *args, **kwargs)
+    self.module = None  # every weight holds this object, and nothing reads the attribute
 
 
 @around(Init, "_partition_param")
