@@ -19,7 +19,13 @@ from .stock_marks import replace_stock_marks
 from .weak_links import Tether, weakly_bound
 
 _LINKS_FROM_WEIGHTS = ("_z3_optimizer", "_zero_optimizer", "ds_z3_leaf_module")
-_METHODS_OF_WEIGHTS = ("get_full_hp_param", "get_full_hp_grad", "set_full_hp_param", "set_full_hp_grad")
+_METHODS_OF_WEIGHTS = (
+    "get_full_hp_param",
+    "get_full_hp_grad",
+    "set_full_hp_param",
+    "set_full_hp_grad",
+    "load_hp_checkpoint_state",
+)
 
 _engines: weakref.WeakSet[Any] = weakref.WeakSet()
 
