@@ -6,7 +6,13 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.utils import OutputBackwardHookManager
 
 from ..seams import Stock, around
-from .zero.engine_ownership import attach_ownership, begin_destroy, retire_predecessors, tether_output_hooks
+from .zero.engine_ownership import (
+    attach_ownership,
+    destroy_once,
+    retire_rivals,
+    retire_zero3_predecessors,
+    tether_output_hooks,
+)
 from .zero.gather_setup import attach_gather_schedule
 from .zero.gradient_release import attach_gradient_release
 from .zero.ring_reduction import attach_ring_reduction
@@ -29,14 +35,19 @@ def initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
 
 @around(DeepSpeedEngine, "_configure_optimizer")
 def _configure_optimizer(stock: Stock, self: Any, client_optimizer: Any, model_parameters: Any) -> None:
-    retire_predecessors(self, client_optimizer, model_parameters)
+    retire_zero3_predecessors(self)
     stock(self, client_optimizer, model_parameters)
 
 
 @around(DeepSpeedEngine, "destroy")
 def destroy(stock: Stock, self: Any) -> None:
-    if begin_destroy(self):
-        stock(self)
+    destroy_once(self, lambda: stock(self))
+
+
+@around(DeepSpeedEngine, "_backward_prologue")
+def _backward_prologue(stock: Stock, self: Any) -> None:
+    retire_rivals(self)
+    stock(self)
 
 
 @around(OutputBackwardHookManager, "__init__")

@@ -40,6 +40,7 @@ def attach_gather_schedule(engine: Any, optimizer: Any) -> None:
         "stage3_module_granularity_threshold": offload.fast_sharding_for_leaf_module,
         "reduce_scatter=false": trains and not optimizer.reduce_scatter,
         "expert parallelism": engine.has_moe_layers,
+        "another engine that gathers for this model": hasattr(vars(engine.module).get("pre_bwd_fn"), "offload"),
     }
     coordinator = offload.param_coordinator
     if fix_applies(engine, "event_release", obstacles):

@@ -44,10 +44,18 @@ class _Marks:
 def replace_stock_marks(offload: Any) -> None:
     """Where the engine has a gather schedule, the old classes only have to go."""
     for module in offload.module.modules():
-        if "pre_bwd_fn" in vars(module):
+        if isinstance(vars(module).get("pre_bwd_fn"), type):  # else another engine has put its own there
             if offload.param_coordinator.module_hooks is None:
                 marks = _Marks(offload, module)
-                module.pre_bwd_fn = types.SimpleNamespace(apply=torch.compiler.disable(marks.mark_output))
+                module.pre_bwd_fn = types.SimpleNamespace(
+                    apply=torch.compiler.disable(marks.mark_output), offload=offload
+                )
                 module.post_bwd_fn = types.SimpleNamespace(apply=torch.compiler.disable(marks.mark_input))
             else:
                 del module.pre_bwd_fn, module.post_bwd_fn
+
+
+def remove_stock_marks(offload: Any) -> None:
+    for module in offload.module.modules():
+        if getattr(vars(module).get("pre_bwd_fn"), "offload", None) is offload:
+            del module.pre_bwd_fn, module.post_bwd_fn

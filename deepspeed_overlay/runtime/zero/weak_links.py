@@ -35,7 +35,8 @@ class WeakStack:
         self._references: list[weakref.ref[Any]] = []
 
     def append(self, item: Any) -> None:
-        self._references.append(weakref.ref(item))
+        reference = weakref.ref(item)  # first: it can start a collection, whose finalizers replace the list
+        self._references.append(reference)
 
     def pop(self) -> Any:
         while (item := self._references.pop()()) is None:

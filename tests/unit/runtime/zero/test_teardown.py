@@ -1,7 +1,9 @@
 """A deleted engine is freed with no `destroy()`, and whatever the user keeps goes on working."""
 
+import copy
 import gc
 import weakref
+from unittest import mock
 
 import deepspeed
 import psutil
@@ -92,8 +94,9 @@ class TestFreed(DistributedTest):
             survivors = watch(pipeline(make_config(stage, {"overlap_comm": False})))
             return survivors(), len(torch.distributed.distributed_c10d._world.pg_map)
 
-        first = cycle()
-        assert cycle() == first and first[0] == set()
+        with mock.patch.object(deepspeed.utils.groups, "mpu", None):  # a pipeline engine sets it for good
+            first = cycle()
+            assert cycle() == first and first[0] == set()
 
     def test_fifty_cycles_leave_nothing(self):
         process = psutil.Process()
@@ -152,11 +155,12 @@ class TestKept(DistributedTest):
             if destroys:
                 old.destroy()
             new = initialize(config, module)
-            old.destroy()
+            step(new)
+            if destroys:
+                old.destroy()
             survivors = watch(old)
             del old
             assert survivors() == {"module", "weights"}
-            step(new)
             actual = [safe_get_full_fp32_param(param) for param in module.parameters()]
             new.destroy()
         expected = [safe_get_full_fp32_param(param) for param in reference.module.parameters()]
@@ -177,6 +181,35 @@ class TestKept(DistributedTest):
         step(first)
         assert not torch.equal(module.blocks[0].up.weight, before)
         assert safe_get_full_fp32_param(module.blocks[0].up.weight) is not None and second.optimizer is not None
+
+    @pytest.mark.parametrize(("first", "second"), [(1, 1), (2, 0)])
+    def test_building_a_second_engine_leaves_the_first_training(self, first, second):
+        def weights(tune):
+            engine = initialize(tune(make_config(first, {"overlap_comm": False})))
+            other = initialize(tune(make_config(second, {"overlap_comm": False})), engine.module)
+            step(engine)
+            other(batches(1)[0])
+            return local_weights(engine)
+
+        assert torch.equal(weights(dict), weights(on_stock))
+
+    def test_an_inference_engine_beside_one_with_stock_gathers(self):
+        config = {**ENGINES["stage3_stock_gathers"], "bf16": {}}
+        engine = initialize(config)
+        other = initialize(config, engine.module, trains=False)
+        assert step(engine).isfinite() and other(batches(1)[0]).isfinite()
+
+    def test_a_part_of_a_zero2_model_keeps_its_fp32_weights(self):
+        block = initialize(make_config(2)).module.blocks[0]
+        twin = copy.deepcopy(block)
+        gc.collect()
+        assert torch.equal(safe_get_full_fp32_param(block.up.weight), twin.up.weight)
+        assert not twin._ds_owners
+
+    def test_an_engine_stripped_by_hand_doesnt_hinder_the_next(self):
+        stripped = initialize(make_config(3))
+        del stripped.module, stripped.optimizer
+        assert step(initialize(make_config(3))).isfinite()
 
     def test_backward_into_a_deleted_zero3_model_says_so(self):
         loss = initialize(make_config(3))(batches(1)[0])
