@@ -105,3 +105,14 @@ ENGINES = {
     "stage3_offload": make_config(3, {**_SAVES, "offload_optimizer": _OFFLOAD, "offload_param": _OFFLOAD}),
     "stage3_stock_gathers": make_config(3, {**_SAVES, "reduce_scatter": False}),
 }
+ZERO3 = ["stage3", "stage3_stock_gathers"]
+
+
+def survivors_after(config, *uses, folder=None):
+    engine = initialize(config)
+    step(engine)
+    for use in uses:
+        USES[use](engine, folder)
+    survivors = watch(engine)
+    del engine
+    return survivors()

@@ -14,6 +14,10 @@ from harness.models import WIDTH, Stack
 from harness.training import assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
 from harness.variants import FIXED, KEPT_STOCK, UNEVEN, cases, steps_for, variant
 
+# Ranks that share a card gather slowly, so the other ZeRO-3 variants run only in tests/simulated.
+ZERO3_ON_GPU = {"plain", "uneven_sizes", "fp16_overflow", "autocast", "non_reentrant", "side_streams", "saved_views"}
+ZERO3_ON_GPU |= {"leaf_modules", "optimizer_offload", "parameter_offload", "hpz", "no_overlap"}
+
 
 def has_fix(stage):
     return stage == 3 or not get_accelerator().is_synchronized_device()
@@ -33,7 +37,9 @@ class TestParity(DistributedTest):
 class TestVariants(DistributedTest):
     world_size = 2
 
-    @pytest.mark.parametrize(("name", "stage"), cases(FIXED))
+    @pytest.mark.parametrize(
+        ("name", "stage"), [(name, stage) for name, stage in cases(FIXED) if stage < 3 or name in ZERO3_ON_GPU]
+    )
     def test_matches_no_overlap(self, name, stage):
         if get_accelerator().device_name() != "cuda":
             pytest.skip("needs CUDA: on a CPU, tests/simulated runs this case")

@@ -1,0 +1,162 @@
+"""A deleted engine is freed with no `destroy()`, and whatever the user keeps goes on working."""
+
+import copy
+import gc
+import weakref
+from unittest import mock
+
+import deepspeed
+import pytest
+import torch
+from deepspeed.utils import safe_get_full_fp32_param
+from harness import DistributedTest
+from harness.lifetimes import ENGINES, USES, ZERO3, initialize, pipeline, step, survivors_after, watch
+from harness.models import WIDTH, Stack
+from harness.training import batches, local_weights, make_config, on_stock
+
+
+class TestFreed(DistributedTest):
+    device = "cpu"
+
+    @pytest.mark.parametrize("name", ["stage0", "stage1_fp32_sums", "stage2", *ZERO3])
+    def test_a_model_that_stores_its_loss(self, name):
+        engine = initialize(ENGINES[name])
+        USES["stored_loss"](engine, None)
+        survivors = watch(engine)
+        del engine
+        # A ZeRO-3 weight refers to itself, and the graph hides it from the collection that frees the graph.
+        assert survivors() <= ({"weights"} if name in ZERO3 else set())
+        assert survivors() == set()
+
+    @pytest.mark.parametrize("use", ["forward_raised", "backward_raised"])
+    @pytest.mark.parametrize("name", ["stage2", *ZERO3])
+    def test_after_an_error(self, name, use):
+        assert survivors_after(ENGINES[name], use) == set()
+
+    @pytest.mark.parametrize(
+        ("name", "use"), [("stage2", "state_dict"), ("stage3", "gathered"), ("stage0", "stored_loss")]
+    )
+    def test_stock_leaks(self, name, use):
+        assert "engine" in survivors_after(on_stock(ENGINES[name]), use)
+
+    @pytest.mark.parametrize("name", ["stage0", "stage2", *ZERO3])
+    def test_a_held_loss_keeps_only_the_weights(self, name):
+        def survivors_with(config):
+            engine = initialize(config)
+            loss, survivors = step(engine), watch(engine)
+            del engine
+            held = survivors()
+            del loss
+            return held - {"optimizer"} if name == "stage0" else held, survivors()
+
+        assert survivors_with(ENGINES[name]) == ({"weights"}, set())
+        assert "engine" in survivors_with(on_stock(ENGINES[name]))[0]
+
+    def test_zero3_inference(self):
+        engine = initialize(make_config(3), trains=False)
+        engine(batches(1)[0])
+        survivors = watch(engine)
+        del engine
+        assert survivors() == set()
+
+    def test_a_consolidated_state_dict_needs_no_collection(self):
+        engine = initialize(ENGINES["stage3"])
+        gc.disable()
+        try:
+            state = engine._zero3_consolidated_16bit_state_dict() or {"not rank 0": torch.ones(1)}
+            references = [weakref.ref(tensor) for tensor in state.values()]
+            del state
+            assert [reference() for reference in references] == [None] * len(references)
+        finally:
+            gc.enable()
+
+    @pytest.mark.parametrize("stage", [0, 1])
+    def test_pipeline(self, stage):
+        def cycle():
+            survivors = watch(pipeline(make_config(stage, {"overlap_comm": False})))
+            return survivors(), len(torch.distributed.distributed_c10d._world.pg_map)
+
+        with mock.patch.object(deepspeed.utils.groups, "mpu", None):  # a pipeline engine sets it for good
+            first = cycle()
+            assert cycle() == first and first[0] == set()
+
+
+class TestKept(DistributedTest):
+    device = "cpu"
+
+    @pytest.mark.parametrize("name", ZERO3)
+    @pytest.mark.parametrize("trains", [True, False], ids=["training", "inference"])
+    def test_a_part_of_a_zero3_model_goes_on_working(self, name, trains):
+        engine = initialize(ENGINES[name], trains=trains)
+        batch = batches(1, engine.get_data_types()[0])[0]
+        with torch.no_grad():
+            block = engine.module.blocks[1]
+            expected = block(batch)
+            del engine
+            gc.collect()
+            assert torch.equal(block(batch), expected)
+
+    @pytest.mark.parametrize("stage", [2, 3])
+    @pytest.mark.parametrize("kept", ["module", "optimizer"])
+    def test_it_keeps_its_engine_working(self, stage, kept):
+        reference = initialize(on_stock(make_config(stage)))
+        step(reference)
+        engine = initialize(make_config(stage))
+        handle, part = weakref.ref(engine), getattr(engine, kept)
+        del engine
+        step(initialize(make_config(stage)))  # another engine comes and goes
+        gc.collect()
+        step(handle())
+        assert part is getattr(handle(), kept)
+        assert torch.equal(local_weights(handle()), local_weights(reference))
+        reference.destroy()
+
+    def test_two_engines_may_train_different_weights_of_one_model(self):
+        module = Stack(hidden=(WIDTH, WIDTH))
+        first, second = (
+            deepspeed.initialize(
+                model=module,
+                optimizer=torch.optim.SGD(block.parameters(), 0.1),
+                config=make_config(1, {"overlap_comm": False}),
+            )[0]
+            for block in module.blocks
+        )
+        before = module.blocks[0].up.weight.clone()
+        step(first)
+        assert not torch.equal(module.blocks[0].up.weight, before)
+        assert safe_get_full_fp32_param(module.blocks[0].up.weight) is not None and second.optimizer is not None
+
+    @pytest.mark.parametrize(("first", "second"), [(1, 1), (2, 0)])
+    def test_building_a_second_engine_leaves_the_first_training(self, first, second):
+        def weights(tune):
+            engine = initialize(tune(make_config(first, {"overlap_comm": False})))
+            other = initialize(tune(make_config(second, {"overlap_comm": False})), engine.module)
+            step(engine)
+            other(batches(1)[0])
+            return local_weights(engine)
+
+        assert torch.equal(weights(dict), weights(on_stock))
+
+    def test_an_inference_engine_beside_one_with_stock_gathers(self):
+        config = {**ENGINES["stage3_stock_gathers"], "bf16": {}}
+        engine = initialize(config)
+        other = initialize(config, engine.module, trains=False)
+        assert step(engine).isfinite() and other(batches(1)[0]).isfinite()
+
+    def test_a_part_of_a_zero2_model_keeps_its_fp32_weights(self):
+        block = initialize(make_config(2)).module.blocks[0]
+        twin = copy.deepcopy(block)
+        gc.collect()
+        assert torch.equal(safe_get_full_fp32_param(block.up.weight), twin.up.weight)
+        assert not twin._ds_owners
+
+    def test_an_engine_stripped_by_hand_doesnt_hinder_the_next(self):
+        stripped = initialize(make_config(3))
+        del stripped.module, stripped.optimizer
+        assert step(initialize(make_config(3))).isfinite()
+
+    def test_backward_into_a_deleted_zero3_model_says_so(self):
+        loss = initialize(make_config(3))(batches(1)[0])
+        gc.collect()
+        with pytest.raises(RuntimeError, match="was deleted"):
+            loss.backward()
