@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import gc
 import importlib
 import itertools
@@ -68,7 +69,9 @@ def main() -> None:
     gc.freeze()  # DeepSpeed collects many times as it starts
     rows: list[Row] = []
     failed = False
-    for series in plan(args):
+    todo = list(plan(args))
+    while todo:
+        series = todo.pop(0)
         receiver, sender = multiprocessing.Pipe(duplex=False)
         process = multiprocessing.get_context("fork").Process(target=measure, args=(series, sender.send))
         process.start()
@@ -81,6 +84,9 @@ def main() -> None:
                     args.json.write_text(json.dumps(rows, indent=1))
         process.join()
         failed |= process.exitcode != 0
+        done = {row["job"] for row in rows if row["system"] == series.system}
+        if process.exitcode == 0 and (rest := [job for job in series.jobs if job not in done]):
+            todo.insert(0, dataclasses.replace(series, jobs=rest))
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"\n{device}, torch {torch.__version__}, rank 0 of 8 with emulated peers, median of {args.steps} steps")
     print(f"{'job':<12}{'link':<6}{'system':<9}{'ms':>7}{'range':>11}" + "".join(f"{c:>10}" for c in GIGABYTE_COLUMNS))

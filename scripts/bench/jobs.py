@@ -59,7 +59,7 @@ OFFLOAD = {"device": "cpu", "pin_memory": True}
 
 JOBS = {
     "O": _overlap_job(list(LINKS)),
-    "O-auto": _overlap_job(list(LINKS), reduce_bucket_size=SHAPES["7b"]["hidden_size"] ** 2),
+    "O-auto": _overlap_job(["free", "late", "300", "50", "25"], reduce_bucket_size=SHAPES["7b"]["hidden_size"] ** 2),
     "O-scattered": _overlap_job(["late"], contiguous_gradients=False),
     "O-owner": _overlap_job(["late", "25"], use_multi_rank_bucket_allreduce=False),
     "O-allreduce": _overlap_job(["late"], reduce_scatter=False),

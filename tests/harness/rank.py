@@ -48,7 +48,8 @@ def _join(store, rank, local_rank, world_size):
     warnings.simplefilter("ignore", FutureWarning)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # takes minutes to compile
     if get_accelerator().device_name() == "cuda":
-        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # streams that share a hardware queue can't race
+        if world_size <= 2:  # streams that share a hardware queue can't race, but one card has only so many queues
+            os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
         cards = torch.cuda.device_count()
         if cards < min(world_size, int(os.environ.get("LOCAL_SIZE", world_size))):
             # NCCL refuses two ranks of one host on one card, so each rank poses as a host.

@@ -23,6 +23,12 @@ def has_fix(stage):
     return stage == 3 or not get_accelerator().is_synchronized_device()
 
 
+def after_the_last_step(engine, batch):
+    """Stock ZeRO-3's gathers race the optimizer's writes, and on a GPU they sometimes win."""
+    get_accelerator().synchronize()
+    return forward_backward(engine, batch)
+
+
 class TestParity(DistributedTest):
     world_size = [2, 8]
 
@@ -30,8 +36,8 @@ class TestParity(DistributedTest):
     def test_matches_stock_and_no_overlap(self, stage):
         config, model = make_config(stage), {"hidden": (WIDTH, 7, 5 * WIDTH + 1), "bias": False}
         fixed = train(config, model, expect_fix=has_fix(stage))
-        assert_same(fixed, train(on_stock(config), model, expect_fix=False))
         assert_same(fixed, train(on_stock(config, overlap_comm=False), model))
+        assert_same(fixed, train(on_stock(config), model, micro_step=after_the_last_step, expect_fix=False))
 
 
 class TestVariants(DistributedTest):
