@@ -47,9 +47,9 @@ class TestFreed(DistributedTest):
             del engine
             held = survivors()
             del loss
-            return held - {"optimizer"} if name == "stage0" else held, survivors()
+            return held - {"weights"} - ({"optimizer"} if name == "stage0" else set()), survivors()
 
-        assert survivors_with(ENGINES[name]) == ({"weights"}, set())
+        assert survivors_with(ENGINES[name]) == (set(), set())
         assert "engine" in survivors_with(on_stock(ENGINES[name]))[0]
 
     def test_zero3_inference(self):

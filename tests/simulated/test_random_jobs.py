@@ -4,6 +4,7 @@ import os
 import random
 
 import pytest
+import torch
 from harness import DistributedTest
 from harness.models import WIDTH
 from harness.training import LAYER, assert_same, make_config, on_stock, train
@@ -50,7 +51,11 @@ class TestRandomJobs(DistributedTest):
         config, model = draw(seed)
         print(config, model)
         steps = 2 if config["gradient_accumulation_steps"] > 1 else 4
-        expected = train(on_stock(config, overlap_comm=False), model, steps)
         with simulate(query=seed):
             run = train(config, model, steps, expect_fix=True)
-        assert_same(run, expected)
+        if config["zero_optimization"]["stage"] == 3 and 0 in model["hidden"]:
+            # Stock ZeRO-3 can't fetch an empty weight. ZeRO-2 partitions differently, but its losses are the same.
+            expected = train(on_stock(config, overlap_comm=False, stage=2), model, steps)
+            torch.testing.assert_close(run.losses, expected.losses)
+        else:
+            assert_same(run, train(on_stock(config, overlap_comm=False), model, steps))
