@@ -54,9 +54,11 @@ class TestVariants(DistributedTest):
             run = train(config, model, 3, micro_step, expect_fix=True)
         assert_same(run, expected)
 
-    def test_ranks_whose_gradients_disagree_are_stopped(self):
+    @pytest.mark.parametrize("managed", [True, False])
+    def test_ranks_whose_gradients_disagree_are_stopped(self, managed):
+        config = make_config(3, {"reduce_bucket_size": 1}, managed_gradient_accumulation=managed)
         with pytest.raises(RuntimeError, match="in different orders"):
-            train(make_config(3, {"reduce_bucket_size": 1}), with_block(lambda: Routed(Block(7, False))))
+            train(config, with_block(lambda: Routed(Block(7, False))))
 
 
 class TestStock(DistributedTest):

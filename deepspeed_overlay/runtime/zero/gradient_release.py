@@ -30,7 +30,7 @@ from .stream_events import (
 
 
 class GradientRelease:
-    def __init__(self, optimizer: Any, budget: int, block_bytes: int) -> None:
+    def __init__(self, optimizer: Any, budget: int, block_bytes: int, knows_boundaries: bool) -> None:
         # A batch is copied, so it stays well under one block of the model.
         batch_bytes = min(BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group), block_bytes // 2)
         self._batch_numel = min(
@@ -39,6 +39,7 @@ class GradientRelease:
         self._arrived: list[tuple[Any, Stream]] = []
         self._producers: dict[torch.dtype, set[Stream]] = defaultdict(set)
         self._digest = 0
+        self._knows_boundaries = knows_boundaries  # else any backward may be the last before a step
         self.queue = ReleaseQueue(budget)
 
     def add(self, param: Any) -> None:
@@ -71,7 +72,7 @@ class GradientRelease:
     def finish(self, optimizer: Any) -> None:
         """Ends a backward. See Note [Same order]."""
         self.queue.drain()
-        if optimizer.is_gradient_accumulation_boundary():
+        if optimizer.is_gradient_accumulation_boundary() or not self._knows_boundaries:
             extremes = torch.tensor([self._digest, -self._digest], device=get_accelerator().current_device_name())
             self._digest = 0
             dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=optimizer.dp_process_group)
@@ -172,7 +173,9 @@ def attach_gradient_release(engine: Any, optimizer: Any) -> None:
     schedule = hooks.schedule
     budget = engine._config.zero_overlay.reduce_budget
     budget = schedule.limits.prefetch_bytes if budget is None else budget
-    optimizer.gradient_release = GradientRelease(optimizer, budget, schedule.limits.outlier_bytes)
+    optimizer.gradient_release = GradientRelease(
+        optimizer, budget, schedule.limits.outlier_bytes, engine.managed_gradient_accumulation()
+    )
     schedule.before_outlier = optimizer.gradient_release.queue.drain  # its gradient is about to set the peak
     hooks.at_module_edge = functools.partial(optimizer.gradient_release.send_arrived, optimizer)
     if engine.zero_overlap_comm() and optimizer.reduce_and_partition_stream is not None:
