@@ -53,9 +53,13 @@ class TestRandomJobs(DistributedTest):
         steps = 2 if config["gradient_accumulation_steps"] > 1 else 4
         with simulate(query=seed):
             run = train(config, model, steps, expect_fix=True)
-        if config["zero_optimization"]["stage"] == 3 and 0 in model["hidden"]:
-            # Stock ZeRO-3 can't fetch an empty weight. ZeRO-2 partitions differently, but its losses are the same.
+        try:
+            expected = train(on_stock(config, overlap_comm=False), model, steps)
+        except AssertionError as error:
+            if "'ds_numel': 0," not in str(error):
+                raise
+            # Stock ZeRO-3 can't always fetch an empty weight. ZeRO-2 partitions differently, with the same losses.
             expected = train(on_stock(config, overlap_comm=False, stage=2), model, steps)
             torch.testing.assert_close(run.losses, expected.losses)
         else:
-            assert_same(run, train(on_stock(config, overlap_comm=False), model, steps))
+            assert_same(run, expected)
