@@ -72,6 +72,8 @@ if RELEASE <= (0, 19, 9):
         stock(self, comm_dtype)
 
     # All through a step's first backward, a ZeRO-3 gradient overwrites its partition. It may come in several pieces.
+    replace_global(upstream_state, "sums_begun", lambda optimizer: None)
+
     @around(Stage3, "partition_grads")
     def partition_grads(stock: Stock, self: Any, params: list[Any], partitions: list[torch.Tensor]) -> Any:
         if self.gradient_release is None or self.micro_step_id:

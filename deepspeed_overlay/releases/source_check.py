@@ -35,6 +35,7 @@ RELIED_ON = {
             fetch_sub_module release_and_reset_all release_backward_leftovers release_sub_module reset_step
         """,
         "zero/partition_parameters.py": "_convert_to_deepspeed_param _partition_param free_param get_allgather_dtype",
+        "zero/linear.py": "backward forward",
     },
     "free_on_delete": {
         "engine.py": "__del__ destroy",

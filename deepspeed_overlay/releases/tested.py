@@ -11,7 +11,8 @@ DIGESTS = {
         "event_release": """
                                                                 92270a 61df68 5c5d89 a7602c fd248f 0d5caf 28d72f
             b6114d 938d3b             078a46 22385c             277b47 c8d61f             4fb45f 08ad3a
-            99164d 60d904 965dd8             e3b0c4 113f34 0c6c26 d79a87             d83cbc b1b17c c7271e
+            99164d 60d904 965dd8             e3b0c4 113f34 0c6c26 d79a87             d83cbc b1b17c c7271e d3dbbb
+            c1287d
         """,
         "free_on_delete": """
                                                                 b9eaa1 88d113 26baf0 991222 0d5caf 58c5b8 22385c
@@ -27,7 +28,7 @@ DIGESTS = {
         "event_release": """
                                                    2f60ec fb696e c21f66 a7602c 814cc8 0d5caf 28d72f 0f6d28 27d474
             2cc447 afa5ca             27e147 cef31b             7170c6 be6c2e             99164d 624cd9 965dd8
-            0daf05 cb631c 0c6c26 1e0e04             154459 b1b17c c7271e
+            0daf05 cb631c 0c6c26 1e0e04             154459 b1b17c c7271e 2417f1             358b24
         """,
         "free_on_delete": """
                                                    b9eaa1 7be754 26baf0 fc7291 0d5caf b5a5e5 afa5ca 1553b8
@@ -42,7 +43,7 @@ DIGESTS = {
         "event_release": """
                                       2f60ec 15353f c21f66 a7602c 814cc8 0d5caf 28d72f 0f6d28 2941ef f079c0 afa5ca
             27e147 cef31b             7170c6 be6c2e             99164d 938881 965dd8 0daf05 cb631c ea2dcf 90813a
-            154459 b1b17c c7271e
+            154459 b1b17c c7271e 2417f1             358b24
         """,
         "free_on_delete": """
                                       b9eaa1 c484db 26baf0 295177 0d5caf de6edb afa5ca 1553b8
@@ -56,7 +57,8 @@ DIGESTS = {
         """,
         "event_release": """
                          3fb3c5 2feba5 a798eb a7602c 814cc8 0d5caf 1b5012 ea7322 3cb54d f079c0 afa5ca 27e147 cef31b
-            7170c6 be6c2e             95fc20 938881 965dd8 0daf05 d4b56a ea2dcf b83456 154459 b1b17c c7271e
+            7170c6 be6c2e             95fc20 938881 965dd8 0daf05 d4b56a ea2dcf b83456 154459 b1b17c c7271e ef2a1d
+            358b24
         """,
         "free_on_delete": """
                          bd42df 463362 26baf0 bde60f 0d5caf fd01bd afa5ca 7238a1
@@ -69,7 +71,7 @@ DIGESTS = {
         """,
         "event_release": """
             3fb3c5 2feba5 a798eb a7602c 814cc8 0d5caf 1b5012 ea7322 3cb54d f079c0 afa5ca 27e147 cef31b 7170c6 be6c2e
-            95fc20 938881 965dd8 0daf05 d4b56a ea2dcf edc47d 35608c b1b17c c7271e
+            95fc20 938881 965dd8 0daf05 d4b56a ea2dcf edc47d 35608c b1b17c c7271e ef2a1d 358b24
         """,
         "free_on_delete": """
             bd42df 463362 26baf0 bde60f 0d5caf fd01bd afa5ca 7238a1

@@ -37,11 +37,12 @@ class Ranks:
 
     def run(self, world_size, job, timeout):
         """Returns each rank's [outcome, detail]. A rank that gives none in time has failed."""
+        posted = json.dumps({**job, "timeout": timeout})  # first: the ranks would wait for a job that was never posted
         if world_size != self._world_size:
             self._restart(world_size)
         self._jobs += 1
         prefix = f"{self._generation}/{self._jobs}"
-        self._store.set(f"{prefix}/job", json.dumps({**job, "timeout": timeout}))
+        self._store.set(f"{prefix}/job", posted)
         outcomes = {}
         deadline = time.monotonic() + timeout
         silence = f"timed out after {timeout} s"

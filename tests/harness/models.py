@@ -33,9 +33,9 @@ class Projection(nn.Linear):
 
 
 class Block(nn.Module):
-    def __init__(self, hidden, bias):
+    def __init__(self, hidden, bias, plain=True):
         super().__init__()
-        self.up = Projection(WIDTH, hidden, bias)
+        self.up = (nn.Linear if plain else Projection)(WIDTH, hidden, bias)  # the hooks treat nn.Linear apart
         self.down = Projection(hidden, WIDTH, bias)
 
     def forward(self, x):
@@ -63,7 +63,7 @@ class Stack(nn.Module):
         hook_stall_ms=0,
     ):
         super().__init__()
-        self.blocks = nn.ModuleList(Block(size, bias) for size in hidden)
+        self.blocks = nn.ModuleList(Block(size, bias, not (saves_view or forward_stall_ms)) for size in hidden)
         self.skipped = set(skipped)
         self.checkpointing = checkpointing
         has_streams = not get_accelerator().is_synchronized_device()

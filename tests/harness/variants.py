@@ -9,7 +9,8 @@ FP16 = {"fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1}}  
 FP32_SUMS = {**BF16, "data_types": {"grad_accum_dtype": "fp32"}}
 UNEVEN = {"hidden": (WIDTH, 7, 5 * WIDTH, 5 * WIDTH + 1, 1, WIDTH)}  # oversized, and not divisible by the ranks
 OFFLOAD = {"device": "cpu", "pin_memory": True}
-AUTOCAST = {"enabled": True, "dtype": "bfloat16", "lower_precision_safe_modules": ["harness.models.Projection"]}
+LINEAR_CLASSES = ["torch.nn.Linear", "harness.models.Projection"]
+AUTOCAST = {"enabled": True, "dtype": "bfloat16", "lower_precision_safe_modules": LINEAR_CLASSES}
 
 FIXED = {
     "plain": (ALL, {}, {}),

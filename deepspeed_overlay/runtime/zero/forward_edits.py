@@ -19,6 +19,8 @@ class ForwardEdits:
 
     def before(self, params: Iterable[Any]) -> list[tuple[Any, torch.Tensor]]:
         new = [param for param in params if param.ds_id not in self._checked]
+        if not new:
+            return []
         self._checked.update(param.ds_id for param in new)
         return [(param, _norm(param)) for param in new if param.is_floating_point() and param.element_size() > 1]
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _TYPICAL_MODULES_AHEAD = 3  # about one transformer block
+_BATCHES_TO_A_LAUNCH = 8
 
 
 class Weight(NamedTuple):
@@ -35,6 +36,11 @@ class Limits:
     outlier_bytes: int  # a larger weight, such as an LM head, sets the peak: nothing is prefetched beside it
     max_live_numel: int
     max_reuse_numel: int
+
+    @property
+    def launch_bytes(self) -> int:
+        """Weights that start together share a launch up to this size. A module waits for all of its launch."""
+        return min(self.prefetch_bytes // 2, _BATCHES_TO_A_LAUNCH * self.batch_bytes)
 
 
 class _Gather(NamedTuple):

@@ -33,7 +33,7 @@ class GatherSchedule:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.before_outlier: Callable[[], None] = lambda: None
-        self._gatherer = WeightGatherer(limits.batch_bytes)
+        self._gatherer = WeightGatherer(limits.batch_bytes, limits.launch_bytes)
         self.coalesces = self._gatherer.coalesces
         self._trace = GatherTrace(limits)
         self._prefetched: dict[int, Any] = {}

@@ -19,6 +19,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.utils import assert_ints_same_as_other_ranks
 
 from . import upstream_state
+from .gradient_sums import add_to_sums
 from .host_shortcuts import reduce_scatter
 from .rank_agreement import state_terms
 from .release_queue import ReleaseQueue
@@ -129,7 +130,7 @@ class GradientRelease:
                     partitions = [part * optimizer.sequence_parallel_size for part in partitions]
                 dtypes = map(optimizer._grad_accumulation_dtype, params)
                 partitions = [_as(part, dtype) for part, dtype in zip(partitions, dtypes, strict=True)]
-                optimizer.partition_grads(params, partitions)
+                add_to_sums(optimizer, params, partitions)
         finally:
             if stream is not None:
                 self.queue.push(gradients, frozenset(producers), record_event(stream))
@@ -141,26 +142,30 @@ def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: An
     The gradients are only read: autograd may have handed over memory that is also the gradient of an activation.
     """
     ranks = dist.get_world_size(group)
-    blocks = [_by_rank(_as(gradient, dtype), ranks) for gradient in gradients]
-    rows = blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
-    own = rows.new_empty(rows.shape[1])
+    blocks = [_padded(_as(gradient, dtype), ranks) for gradient in gradients]
+    sizes = [block.numel() // ranks for block in blocks]
+    if len(blocks) == 1:
+        message = blocks[0].view(-1)
+    else:
+        message = torch.cat([block.view(ranks, size) for block, size in zip(blocks, sizes, strict=True)], 1).view(-1)
+    own = message.new_empty(sum(sizes))
     if dtype is torch.float16:  # a sum could overflow
-        reduce_scatter(own, rows.div(ranks).view(-1), group)
+        reduce_scatter(own, message.div(ranks), group)
     else:  # dividing afterwards needs no copy, and gives the same bits when the ranks are a power of two
-        reduce_scatter(own, rows.view(-1), group)
+        reduce_scatter(own, message, group)
         own.div_(ranks)
-    parts = (own,) if len(blocks) == 1 else own.split_with_sizes([block.shape[1] for block in blocks])
+    parts = (own,) if len(blocks) == 1 else own.split_with_sizes(sizes)
     return [
         part if gradient.numel() % ranks == 0 else part[: max(0, gradient.numel() - dist.get_rank(group) * len(part))]
         for gradient, part in zip(gradients, parts, strict=True)
     ]
 
 
-def _by_rank(gradient: torch.Tensor, ranks: int) -> torch.Tensor:
-    """One row for each rank, padded with zeros."""
+def _padded(gradient: torch.Tensor, ranks: int) -> torch.Tensor:
+    """Contiguous, and with as many zeros at its end as give each rank an equal part."""
     if padding := -gradient.numel() % ranks:
         gradient = torch.nn.functional.pad(gradient.reshape(-1), (0, padding))
-    return gradient.contiguous().view(ranks, gradient.numel() // ranks)
+    return gradient.contiguous()
 
 
 def _as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

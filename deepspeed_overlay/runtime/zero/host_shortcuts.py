@@ -10,6 +10,8 @@ from deepspeed.comm.torch import TorchBackend
 from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
 from deepspeed.utils.torch import required_torch_version
 
+from .lean_linear import lean_linear
+
 _needs_staging: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
@@ -49,13 +51,13 @@ def _wrappers_are_idle(collective: str, device: torch.device, group: Any) -> boo
     if type(backend) is not TorchBackend or collective in vars(backend) or dist.comm.comms_logger.enabled:
         return False
     group = group or torch.distributed.group.WORLD
-    if group not in _needs_staging:
-        _needs_staging[group] = torch.distributed.get_backend(group) == "gloo"
-    return not (device.type == "cuda" and (_needs_staging[group] or torch.version.hip))
+    if (staged := _needs_staging.get(group)) is None:
+        staged = _needs_staging[group] = torch.distributed.get_backend(group) == "gloo"
+    return not ((staged or torch.version.hip) and device.type == "cuda")
 
 
 def shorten_linear() -> None:
-    """Only torch.func's transforms need what ``Function.apply`` does before it enters C++."""
+    """Sends the usual case to ``lean_linear``, and the rest straight to C++ unless torch.func needs the detour."""
     torch._dynamo.eval_frame.skip_code(_apply.__code__)  # torch.compile fails on it, and skips torch's own too
     LinearFunctionForZeroStage3.apply = classmethod(_apply)
 
@@ -63,4 +65,8 @@ def shorten_linear() -> None:
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs or torch._C._are_functorch_transforms_active():
         return super(LinearFunctionForZeroStage3, function).apply(*args, **kwargs)
+    x, weight, *bias = args
+    usual = hasattr(weight, "ds_gathered") and weight.dim() == 2 and type(x) is torch.Tensor and x.dim() > 1
+    if usual and function is LinearFunctionForZeroStage3 and not torch._C._is_any_autocast_enabled():
+        return lean_linear(x, weight, *bias or [None])
     return super(torch.autograd.Function, function).apply(*args)

@@ -23,6 +23,7 @@ from deepspeed.utils import z3_leaf_module
 from .backward_marks import mark
 from .forward_edits import ForwardEdits
 from .gather_schedule import GatherSchedule
+from .lean_linear import call_back_from_linear
 from .released_reads import explain
 from .saved_views import has_views, unpin_saved_views
 
@@ -54,14 +55,30 @@ class _Call:
         self.inputs += tensor.requires_grad
         return mark(tensor, self.input_done)  # forward may yet find weights that it borrows
 
+    def mark_outputs(self, module: Any, output: Any) -> tuple[Any, list[torch.Tensor]]:
+        """Returns what the module's caller gets in place of ``output``, and the tensors in ``output``."""
+        reached = self.output_reached if self.params else None
+        if type(output) is torch.Tensor:  # the usual case, which needs no search
+            if reached is not None and call_back_from_linear(module, output, reached):
+                return output, [output]
+            return mark(output, reached), [output]
+        tensors = []
+
+        def mark_output(tensor: torch.Tensor) -> Any:
+            tensors.append(tensor)
+            return mark(tensor, reached)
+
+        return apply_to_tensors_only(mark_output, output, _unknown_output if self.params else None), tensors
+
     @torch.compiler.disable
     def output_reached(self) -> None:
-        with self.hooks.lock:
-            self.hooks.at_module_edge()
-            if self not in self.hooks.in_backward:
-                self.hooks.in_backward[self] = None
+        hooks = self.hooks
+        with hooks.lock:
+            hooks.at_module_edge()
+            if self not in hooks.in_backward:
+                hooks.in_backward[self] = None
                 self.inputs_left = self.inputs
-                self.hooks.schedule.acquire(self.params, self.user)
+                hooks.schedule.acquire(self.params, self.user)
 
     def input_done(self) -> None:
         if self.params:
@@ -69,12 +86,13 @@ class _Call:
 
     @torch.compiler.disable
     def _input_done(self) -> None:
-        with self.hooks.lock:
-            self.hooks.at_module_edge()
+        hooks = self.hooks
+        with hooks.lock:
+            hooks.at_module_edge()
             self.inputs_left -= 1
-            if self.inputs_left == 0 and self in self.hooks.in_backward:
-                del self.hooks.in_backward[self]
-                self.hooks.schedule.release(self.params, self.user)
+            if self.inputs_left == 0 and self in hooks.in_backward:
+                del hooks.in_backward[self]
+                hooks.schedule.release(self.params, self.user)
 
 
 class ModuleHooks:
@@ -131,6 +149,8 @@ class ModuleHooks:
             self.schedule.acquire(call.params, call.user, call.recompute)
             if _may_unpin(call):
                 call.norms = self._edits.before(call.params)
+        if len(args) == 1 and type(args[0]) is torch.Tensor:  # the usual case, which needs no search
+            return (call.mark_input(args[0]),)
         return apply_to_tensors_only(call.mark_input, args)
 
     def _after(self, module: Any, args: tuple[Any, ...], output: Any) -> Any:
@@ -141,15 +161,9 @@ class ModuleHooks:
         parameter_offload.FWD_MODULE_STACK.pop()
         if output is None:
             explain(sys.exc_info()[1])
-        outputs: list[torch.Tensor] = []
         if module._external_params:
             call.params = _params_of(module)  # it may have found more
-
-        def mark_output(tensor: torch.Tensor) -> Any:
-            outputs.append(tensor)
-            return mark(tensor, call.output_reached if call.params else None)
-
-        marked = apply_to_tensors_only(mark_output, output, _unknown_output if call.params else None)
+        marked, outputs = call.mark_outputs(module, output)
         for value in outputs or getattr(output, "__dict__", {}).values():
             param = value if hasattr(value, "ds_id") else getattr(value, "ds_param_alias", None)
             if isinstance(param, torch.Tensor):
@@ -177,7 +191,8 @@ def _in_backward() -> bool:
 
 
 def _params_of(module: Any) -> list[Any]:
-    own = module.parameters() if z3_leaf_module(module) else dict.values(module._parameters)
+    is_leaf = module._modules and z3_leaf_module(module)
+    own = module.parameters() if is_leaf else dict.values(module._parameters)
     params = [param for param in own if param is not None]
     if len(params) > 1 or module._external_params:
         by_id = {param.ds_id: param for param in (*params, *module._external_params.values())}

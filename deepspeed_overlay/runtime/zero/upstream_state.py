@@ -23,3 +23,15 @@ def held_by_user(param: Any) -> bool:
 
 def is_quantized(param: Any) -> bool:
     return hasattr(param.ds_tensor, "ds_quant_scale") or hasattr(param.ds_secondary_tensor, "ds_quant_scale")
+
+
+def gradient_sums(optimizer: Any, ds_ids: list[int]) -> list[Any]:
+    """This rank's partitions of those ZeRO-3 weights' gradients."""
+    by_id = optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+    return [by_id[ds_id] for ds_id in ds_ids]
+
+
+def sums_begun(optimizer: Any) -> set[int] | None:
+    """The ZeRO-3 optimizer's own record of the weights that have had a gradient in this step, if it goes by one."""
+    begun: set[int] = optimizer._offload_boundary_param_ids
+    return begun

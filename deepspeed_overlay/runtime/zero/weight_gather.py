@@ -65,10 +65,12 @@ def _hand_back(home: Stream, filled: Event, readers: set[Stream]) -> None:
 class WeightGatherer:
     """Owns the gather stream."""
 
-    def __init__(self, batch_bytes: int) -> None:
+    def __init__(self, batch_bytes: int, launch_bytes: int = 0) -> None:
+        """A copied message is full at ``batch_bytes``. A coalesced one costs no memory, and fills ``launch_bytes``."""
         self._stream = None if get_accelerator().is_synchronized_device() else communication_stream()
         self._device = torch.device(get_accelerator().current_device_name())
         self._batch_bytes = batch_bytes
+        self._launch_bytes = max(batch_bytes, launch_bytes)
         self._coalesced_bytes = _COALESCED_BYTES_PER_RANK * dist.get_world_size()
         self.coalesces = can_coalesce(self._device)
 
@@ -87,28 +89,30 @@ class WeightGatherer:
             filled = None if self._stream is None else record_event(self._stream)
             for param, output in zip(batch, outputs, strict=True):
                 unpadded = output if param.ds_numel == param.ds_numel_aligned else output[: param.ds_numel]
-                yield param, GatheredWeight(unpadded.view(param.ds_shape), home, filled)
+                yield param, GatheredWeight(unpadded.view(size=param.ds_shape), home, filled)
 
     def _batches(self, params: Sequence[Any]) -> list[list[Any]]:
         """Large weights alone and small ones together, in the order in which they are first needed."""
         batches: list[list[Any]] = []
         filling: dict[tuple[Any, torch.dtype, bool], tuple[list[Any], int]] = {}
         for param in params:
-            nbytes = gathered_bytes(param)
-            if nbytes >= self._batch_bytes:
+            nbytes, coalesced = gathered_bytes(param), self._is_coalesced(param)
+            full = self._launch_bytes if coalesced else self._batch_bytes
+            if nbytes >= full:
                 batches.append([param])
                 continue
-            kind = (_source(param)[1], get_allgather_dtype(param, param.ds_tensor), self._is_coalesced(param))
+            kind = (_source(param)[1], get_allgather_dtype(param, param.ds_tensor), coalesced)
             batch, total = filling.pop(kind, ([], 0))
             if not batch:
                 batches.append(batch)
             batch.append(param)
-            if total + nbytes < self._batch_bytes:
+            if total + nbytes < full:
                 filling[kind] = (batch, total + nbytes)
         return batches
 
     def _is_coalesced(self, param: Any) -> bool:
-        return self.coalesces and gathered_bytes(param) >= self._coalesced_bytes
+        """The backends know no complex numbers, and only torch's single gather converts them."""
+        return self.coalesces and gathered_bytes(param) >= self._coalesced_bytes and not param.dtype.is_complex
 
 
 def gathered_bytes(param: Any) -> int:

@@ -1,4 +1,4 @@
-"""The calls that bypass `deepspeed.comm`, which the simulator and `late_collectives` therefore switch off."""
+"""What saves ZeRO-3 host time. The simulator and `late_collectives` switch off calls that bypass `deepspeed.comm`."""
 
 import functools
 from unittest import mock
@@ -6,14 +6,28 @@ from unittest import mock
 import deepspeed
 import pytest
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 from harness import DistributedTest
+from harness.faults import race_prone
 from harness.models import stall
+from harness.older_releases import is_at_most
+from harness.scenarios import with_block
 from harness.subject import mechanism
-from harness.training import assert_same, make_config, on_stock, train
+from harness.training import assert_same, engine_for, forward_backward, make_config, on_stock, train
 
 WIDE = {"hidden": (4097, 8, 4096, 4096)}  # 512 KiB to a weight, with and without padding, among small ones
 PREFETCH = {"stage3_prefetch_bucket_size": 2**20}
+
+
+class Spectral(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (torch.nn.Parameter(torch.randn(2**16, dtype=torch.complex64), False) for _ in range(2))
+
+    def forward(self, x):
+        return x * (self.a * self.b).abs().mean()
 
 
 class TestShortcuts(DistributedTest):
@@ -33,6 +47,48 @@ class TestShortcuts(DistributedTest):
             run = train(config, {**WIDE, "forward_stall_ms": stall_ms}, expect_fix=True)
         assert sizes and min(sizes) > 1
         assert_same(run, train(on_stock(config, overlap_comm=False), WIDE))
+
+    @pytest.mark.parametrize(("launch_mib", "expected"), [(0, []), (1, [2, 2, 2]), (2, [4, 2])])
+    def test_weights_larger_than_a_batch_share_a_launch(self, launch_mib, expected):
+        if not mechanism("host_shortcuts").can_coalesce(torch.device("cpu")):
+            pytest.skip("needs torch 2.8")
+        gathers = mechanism("weight_gather")
+        with (
+            engine_for(make_config(3), {"hidden": (4096,) * 3, "bias": False}) as engine,
+            mock.patch.object(gathers, "all_gather_each", wraps=gathers.all_gather_each) as launch,
+        ):
+            weights, stream = list(engine.module.parameters()), get_accelerator().current_stream()
+            started = list(gathers.WeightGatherer(1024, launch_mib * 2**20).start(weights, stream))
+            for weight, gathered in started:
+                gathered.wait(stream)
+                with deepspeed.zero.GatheredParameters(weight):
+                    assert torch.equal(gathered.unclaimed, weight)
+        assert len(started) == len(weights)
+        assert [len(call.args[0]) for call in launch.call_args_list] == expected
+
+    def test_complex_weights(self):
+        config, model = make_config(3, PREFETCH), with_block(Spectral)
+        assert_same(train(config, model, expect_fix=True), train(on_stock(config, overlap_comm=False), model))
+
+    @pytest.mark.parametrize("skipped", [[], [1]], ids=["whole_batches", "mixed_batches"])
+    def test_sums_take_a_batch_at_a_time(self, skipped):
+        """With a block left out of each step's first micro-batch, the second begins some sums and adds to others."""
+
+        def micro_step(engine, batch):
+            engine.module.skipped = set() if engine.is_gradient_accumulation_boundary() else set(skipped)
+            return forward_backward(engine, batch)
+
+        if is_at_most("0.19.9"):
+            pytest.skip("this release keeps no record of which sums have begun")
+        config = make_config(3, {"stage3_prefetch_bucket_size": 0})
+        stock = Stage3.partition_grads
+        with (
+            race_prone(),
+            mock.patch.object(Stage3, "partition_grads", autospec=True, side_effect=stock) as one_by_one,
+        ):
+            run = train(config, {"hidden": (8,) * 4}, micro_step=micro_step, expect_fix=True)
+        assert one_by_one.called == bool(skipped)
+        assert_same(run, train(on_stock(config, overlap_comm=False), {"hidden": (8,) * 4}, micro_step=micro_step))
 
     def test_the_comms_logger_sees_every_gather(self):
         logger = deepspeed.comm.comm.comms_logger

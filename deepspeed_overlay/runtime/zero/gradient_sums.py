@@ -1,0 +1,24 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Adds reduced ZeRO-3 gradients to this rank's sums, a whole batch in one kernel where it can."""
+
+from typing import Any
+
+import torch
+
+from . import upstream_state
+
+
+def add_to_sums(optimizer: Any, params: list[Any], parts: list[torch.Tensor]) -> None:
+    """As ``partition_grads``, which goes weight by weight, and is left offload, padding and mixed batches."""
+    begun = upstream_state.sums_begun(optimizer)
+    usual = not optimizer.offload_optimizer and "partition_grads" not in vars(optimizer)
+    ids = [param.ds_id for param in params if 0 < param.ds_numel == param.ds_numel_aligned]
+    if begun is None or not usual or len(ids) < len(params):
+        optimizer.partition_grads(params, parts)
+    elif begun.isdisjoint(ids):  # what the sums hold is from the last step
+        torch._foreach_copy_(upstream_state.gradient_sums(optimizer, ids), parts)
+        begun.update(ids)
+    elif begun.issuperset(ids):
+        torch._foreach_add_(upstream_state.gradient_sums(optimizer, ids), parts)
+    else:
+        optimizer.partition_grads(params, parts)
