@@ -24,7 +24,7 @@ def main() -> None:
         for fix, digests in releases[version].items():
             lines += [
                 f'        "{fix}": """',
-                *(" " * 12 + row for row in textwrap.wrap(digests, 104)),
+                *(" " * 12 + row for row in textwrap.wrap(" ".join(digests.split()), 104)),
                 '        """,',
             ]
         lines.append("    },")
