@@ -16,6 +16,7 @@ from typing import Any
 
 import deepspeed
 import torch
+from shared_card import pose_as_host
 
 WIDTH, LAYERS = 1024, 6
 SYSTEMS = {"stock": dict.fromkeys(["reduce_ring", "event_release", "free_on_delete"], False), "fixed": {}}
@@ -87,8 +88,8 @@ def record_snapshot(system: str, path: Path) -> None:
 
 def main() -> None:
     folder, rank = Path(sys.argv[1]), os.environ["RANK"]
-    if torch.cuda.device_count() < 2:  # NCCL refuses two ranks of one host on one card
-        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", LOCAL_RANK="0")
+    if torch.cuda.device_count() < 2:
+        os.environ.update(pose_as_host(rank), LOCAL_RANK="0")
     folder.mkdir(parents=True, exist_ok=True)
     deepspeed.init_distributed()
     for system in SYSTEMS:

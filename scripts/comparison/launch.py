@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from shared_card import pose_as_host
+
 from deepspeed_overlay.runtime.zero.overlay_settings import BLOCK
 
 from . import CompareError
@@ -64,8 +66,7 @@ def rank_environment(job: Job, rank: int, fixes: bool) -> dict[str, str]:
         # glibc then maps each tensor on its own and unmaps it when freed, so resident memory follows what is live.
         env.update(MALLOC_MMAP_THRESHOLD_="65536", CUDA_VISIBLE_DEVICES="")
     if job.shares_cards:
-        # NCCL refuses two ranks of one host on one card, so each rank poses as a host.
-        env.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        env.update(pose_as_host(rank))
     return env
 
 

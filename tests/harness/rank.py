@@ -18,6 +18,7 @@ import pytest
 import torch
 import torch._dynamo  # slow to import, so the host does it once for all its ranks
 from deepspeed.accelerator import get_accelerator
+from shared_card import pose_as_host
 
 from .mutants import without_statement
 from .older_releases import adapt_to_the_cpu
@@ -55,8 +56,7 @@ def _join(store, rank, local_rank, world_size):
             os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
         cards = torch.cuda.device_count()
         if cards < min(world_size, int(os.environ.get("LOCAL_SIZE", world_size))):
-            # NCCL refuses two ranks of one host on one card, so each rank poses as a host.
-            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+            os.environ.update(pose_as_host(rank))
         local_rank %= cards
         torch.cuda.set_device(local_rank)
     else:

@@ -80,9 +80,10 @@ def _launch(root, launcher, system):
 
 def _environment(system):
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))  # a patched DeepSpeed is first there
+    tests, root = Path(__file__).parents[1:3]
     return {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, [*inherited, *Path(__file__).parents[1:3]])),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, [*inherited, tests, root, root / "scripts"])),
         "DS_OVERLAY": "1" if system == "fixed" else "0",
         "DS_ACCELERATOR": "cuda" if CUDA else "cpu",
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",

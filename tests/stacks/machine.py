@@ -6,6 +6,7 @@ import deepspeed
 import torch
 from accelerate import DistributedType, PartialState
 from harness.older_releases import adapt_to_the_cpu
+from shared_card import pose_as_host
 from transformers import PreTrainedModel
 
 from .inputs import CUDA
@@ -23,9 +24,7 @@ def prepare(system):
         adapt_to_the_cpu()
         return
     if torch.cuda.device_count() < RANKS:
-        # NCCL refuses two ranks of one host on one card, so each rank poses as a host.
-        host = f"rank{os.environ['RANK']}"
-        os.environ.update(NCCL_HOSTID=host, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", LOCAL_RANK="0")
+        os.environ.update(pose_as_host(os.environ["RANK"]), LOCAL_RANK="0")
     if system == "stock":
         torch.nn.modules.module.register_module_forward_pre_hook(_wait_for_the_optimizer)
 
