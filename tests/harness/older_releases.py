@@ -12,6 +12,7 @@ from packaging.version import Version
 SKIPS = [
     ("0.19.6", r"refused_as_on_stock\[collective", "the backward is refused with another error"),
     ("0.18.7", r"\[coalesced-|unmanaged|reaches_no_weight", "stock lacks this feature"),
+    ("0.18.7", r"\[backward_outside_the_module", "stock's linear function can't gather in backward"),
     ("0.18.7", r"handed_back\[offload_states", "stock offloads only FusedAdam's state"),
     ("0.18.7", r"read_every_weight-3|hooks_taken_off|gather_after_an_edit", "stock can't gather just after backward"),
     ("0.18.7", r"zero12_has_no_race|fits_where_stock_fits\[oversized", "stock's ZeRO-1/2 has races"),

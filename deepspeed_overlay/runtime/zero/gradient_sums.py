@@ -13,12 +13,12 @@ def add_to_sums(optimizer: Any, params: list[Any], parts: list[torch.Tensor]) ->
     begun = upstream_state.sums_begun(optimizer)
     usual = not optimizer.offload_optimizer and "partition_grads" not in vars(optimizer)
     ids = [param.ds_id for param in params if 0 < param.ds_numel == param.ds_numel_aligned]
-    if begun is None or not usual or len(ids) < len(params):
+    if begun is None or not usual or len(ids) < len(params) or not (begun.isdisjoint(ids) or begun.issuperset(ids)):
         optimizer.partition_grads(params, parts)
-    elif begun.isdisjoint(ids):  # what the sums hold is from the last step
-        torch._foreach_copy_(upstream_state.gradient_sums(optimizer, ids), parts)
-        begun.update(ids)
-    elif begun.issuperset(ids):
-        torch._foreach_add_(upstream_state.gradient_sums(optimizer, ids), parts)
+        return
+    sums, adds = upstream_state.gradient_sums(optimizer, ids), ids[0] in begun  # else they are the last step's
+    if len(ids) == 1:  # every large gradient, which could overflow the batched kernels (pytorch#156261)
+        (sums[0].add_ if adds else sums[0].copy_)(parts[0])
     else:
-        optimizer.partition_grads(params, parts)
+        (torch._foreach_add_ if adds else torch._foreach_copy_)(sums, parts)
+    begun.update(ids)

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """ZeRO-3's linear function for the usual case: a weight that the schedule gathers, and no autocast.
 
-It launches the kernels that DeepSpeed's own function would, so the bits are the same, in two thirds of the host time.
+It launches the kernels that DeepSpeed's own function would, so the bits are the same, in less host time.
 
 Note [No mark after a linear layer]
     The identity node after a module sums the gradients from outside it apart from those of any other holder of the
@@ -44,14 +44,21 @@ lean_linear = super(torch.autograd.Function, _LeanLinear).apply
 _Node = _LeanLinear._backward_cls
 
 
-def call_back_from_linear(module: Any, output: torch.Tensor, callback: Callable[[], None]) -> bool:
-    """Has the node that made ``output`` call back, if it can. See Note [No mark after a linear layer]."""
-    node: Any = output.grad_fn
-    if type(node) is not _Node or type(module).forward is not torch.nn.Linear.forward or "forward" in vars(module):
+def is_plain_linear(module: Any) -> bool:
+    """Whether ``module`` runs torch's own linear forward, and no hook but ours sees the output or its node."""
+    if not isinstance(module, torch.nn.Linear) or "forward" in vars(module):
         return False
     on_all = every_module._global_forward_hooks or every_module._global_backward_hooks
     if on_all or len(module._forward_hooks) > 1 or module._backward_hooks:
-        return False  # other hooks see the output, or its node
+        return False
+    return getattr(type(module).forward, "__globals__", None) is vars(torch.nn.modules.linear)
+
+
+def call_back_from_linear(output: torch.Tensor, callback: Callable[[], None]) -> bool:
+    """Has the node that made ``output`` call back, if it is ours. See Note [No mark after a linear layer]."""
+    node: Any = output.grad_fn
+    if type(node) is not _Node:
+        return False
     node.reached = callback
     return True
 
@@ -61,9 +68,13 @@ def _gradients(
 ) -> _Gradients:
     return (
         gradient.matmul(weight) if of_x else None,
-        gradient.flatten(0, -2).t().mm(x.flatten(0, -2)) if of_weight else None,
+        _rows(gradient).t().mm(_rows(x)) if of_weight else None,
         gradient.sum(tuple(range(gradient.dim() - 1))) if of_bias else None,
     )
+
+
+def _rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])  # a batched backward has no flatten()
 
 
 def _is_released(weight: torch.Tensor) -> bool:

@@ -23,7 +23,7 @@ from deepspeed.utils import z3_leaf_module
 from .backward_marks import mark
 from .forward_edits import ForwardEdits
 from .gather_schedule import GatherSchedule
-from .lean_linear import call_back_from_linear
+from .lean_linear import call_back_from_linear, is_plain_linear
 from .released_reads import explain
 from .saved_views import has_views, unpin_saved_views
 
@@ -33,11 +33,12 @@ _users = itertools.count(-1, -1)  # for ds_active_sub_modules, where DeepSpeed p
 class _Call:
     """One call of a module. Its backward begins at any of its outputs, and ends at the last of its inputs."""
 
-    __slots__ = ("_hooks", "params", "user", "recompute", "first_node", "inputs", "inputs_left", "norms")
+    __slots__ = ("_hooks", "params", "user", "recompute", "first_node", "inputs", "inputs_left", "norms", "linear")
 
-    def __init__(self, hooks: "ModuleHooks", params: list[Any]) -> None:
+    def __init__(self, hooks: "ModuleHooks", module: Any) -> None:
         self._hooks = weakref.ref(hooks)  # the graph holds this call, and may outlive the model
-        self.params = params
+        self.params = _params_of(module)
+        self.linear = is_plain_linear(module)  # asked before the call, in which a hook may remove itself
         self.user = next(_users)
         self.recompute = _in_backward()
         self.first_node = torch.autograd._get_sequence_nr()
@@ -55,11 +56,11 @@ class _Call:
         self.inputs += tensor.requires_grad
         return mark(tensor, self.input_done)  # forward may yet find weights that it borrows
 
-    def mark_outputs(self, module: Any, output: Any) -> tuple[Any, list[torch.Tensor]]:
+    def mark_outputs(self, output: Any) -> tuple[Any, list[torch.Tensor]]:
         """Returns what the module's caller gets in place of ``output``, and the tensors in ``output``."""
         reached = self.output_reached if self.params else None
         if type(output) is torch.Tensor:  # the usual case, which needs no search
-            if reached is not None and call_back_from_linear(module, output, reached):
+            if self.linear and reached is not None and call_back_from_linear(output, reached):
                 return output, [output]
             return mark(output, reached), [output]
         tensors = []
@@ -142,7 +143,7 @@ class ModuleHooks:
                 self.schedule.release(call.params, call.user)
 
     def _before(self, module: Any, args: tuple[Any, ...]) -> Any:
-        call = _Call(self, _params_of(module))
+        call = _Call(self, module)
         self._in_forward.append((module, call))
         parameter_offload.FWD_MODULE_STACK.append(module)  # where DeepSpeed registers the external weights it finds
         if call.params:
@@ -163,7 +164,7 @@ class ModuleHooks:
             explain(sys.exc_info()[1])
         if module._external_params:
             call.params = _params_of(module)  # it may have found more
-        marked, outputs = call.mark_outputs(module, output)
+        marked, outputs = call.mark_outputs(output)
         for value in outputs or getattr(output, "__dict__", {}).values():
             param = value if hasattr(value, "ds_id") else getattr(value, "ds_param_alias", None)
             if isinstance(param, torch.Tensor):

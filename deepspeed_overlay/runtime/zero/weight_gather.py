@@ -111,8 +111,11 @@ class WeightGatherer:
         return batches
 
     def _is_coalesced(self, param: Any) -> bool:
-        """The backends know no complex numbers, and only torch's single gather converts them."""
-        return self.coalesces and gathered_bytes(param) >= self._coalesced_bytes and not param.dtype.is_complex
+        """Only a weight that travels as it is. The backends know no complex numbers, which torch has to convert."""
+        if not self.coalesces or gathered_bytes(param) < self._coalesced_bytes:
+            return False
+        dtype = param.ds_tensor.dtype
+        return not dtype.is_complex and get_allgather_dtype(param, param.ds_tensor) is dtype
 
 
 def gathered_bytes(param: Any) -> int:
@@ -140,7 +143,7 @@ def _all_gather(params: Sequence[Any], outputs: list[torch.Tensor], coalesced: b
     if len(params) == 1 and outputs[0].dtype == wire_dtype:
         all_gather(outputs[0], shards[0], group)
         return
-    if coalesced and all(output.dtype == wire_dtype for output in outputs):
+    if coalesced:
         all_gather_each(outputs, shards, group)
         return
     sizes = [shard.numel() for shard in shards]

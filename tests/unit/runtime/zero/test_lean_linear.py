@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import itertools
+from unittest import mock
 
 import deepspeed
 import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
+from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3, zero3_linear_wrap
 from harness import DistributedTest
 from harness.faults import race_prone
 from harness.models import WIDTH, Stack
@@ -81,6 +82,14 @@ class TestKernels(DistributedTest):
         tensors = [tensor.requires_grad_() for tensor in operands(torch.float64)]
         assert torch.autograd.gradgradcheck(lean, tensors, fast_mode=True)
 
+    def test_batched_backward(self):
+        def jacobian(function):
+            x, weight, bias = operands()
+            layer = functools.partial(function, x[:2, :2])
+            return torch.autograd.functional.jacobian(lambda w: layer(w, bias).sum((0, 1)), weight, vectorize=True)
+
+        assert_same_bits(jacobian(lean), jacobian(stock))
+
     def test_compiled_as_a_frame_of_its_own(self):
         with torch.compiler.set_stance("default"):
             compiled = torch.compile(torch.compiler.disable(lean, recursive=False), backend="aot_eager")
@@ -92,9 +101,9 @@ class TestKernels(DistributedTest):
 class Spied(nn.Module):
     """Uses a linear layer's output both as the layer returned it and as its caller got it."""
 
-    def __init__(self, spy):
+    def __init__(self, spy, seen=None):
         super().__init__()
-        self.seen = []
+        self.seen = [] if seen is None else seen
         self.linear = spy(self.seen)
 
     def forward(self, x):
@@ -105,6 +114,19 @@ class Spied(nn.Module):
 def by_hook(seen):
     linear = nn.Linear(WIDTH, WIDTH)
     linear.register_forward_hook(lambda _module, _inputs, output: seen.append(output))
+    return linear
+
+
+def by_passing_hook(seen):
+    def hook_this_call(linear, _):
+        def keep(_module, _inputs, output):
+            seen.append(output)
+            handle.remove()
+
+        handle = linear.register_forward_hook(keep, prepend=True)
+
+    linear = nn.Linear(WIDTH, WIDTH)
+    linear.register_forward_pre_hook(hook_this_call)
     return linear
 
 
@@ -148,6 +170,7 @@ class WithEscaping(Stack):
 MODELS = {
     "output_changed_in_place": with_block(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(inplace=True))),
     "output_kept_by_a_hook": with_block(lambda: Spied(by_hook)),
+    "output_kept_by_a_hook_that_leaves": with_block(lambda: Spied(by_passing_hook)),
     "output_kept_by_a_subclass": with_block(lambda: Spied(by_subclass)),
     "output_kept_by_a_replaced_forward": with_block(lambda: Spied(by_attribute)),
     "backward_outside_the_module": WithEscaping,
@@ -160,30 +183,51 @@ def on_sequences(engine, batch):
     return loss
 
 
+def with_zero3_linear():
+    """0.18.7 puts its function in torch's place only under `zero.Init`."""
+    return mock.patch.object(nn.functional, "linear", zero3_linear_wrap)
+
+
+def assert_trains_as_stock(model):
+    config = make_config(3)
+    with with_zero3_linear():
+        with race_prone():
+            run = train(config, model, micro_step=on_sequences, expect_fix=True)
+        assert_same(run, train(on_stock(config, overlap_comm=False), model, micro_step=on_sequences))
+
+
 class TestInZero3(DistributedTest):
     world_size = 2
 
     @pytest.mark.parametrize("name", MODELS)
     def test_matches_stock(self, name):
-        config = make_config(3)
-        with race_prone():
-            run = train(config, MODELS[name], micro_step=on_sequences, expect_fix=True)
-        assert_same(run, train(on_stock(config, overlap_comm=False), MODELS[name], micro_step=on_sequences))
+        assert_trains_as_stock(MODELS[name])
+
+    def test_forward_replaced_on_torchs_class(self):
+        seen, forward = [], nn.Linear.forward
+
+        @functools.wraps(forward)
+        def keeping(linear, x):
+            seen[:] = [forward(linear, x)]
+            return seen[0]
+
+        with mock.patch.object(nn.Linear, "forward", keeping):
+            assert_trains_as_stock(with_block(lambda: Spied(lambda _: nn.Linear(WIDTH, WIDTH), seen)))
 
     def test_a_plain_layer_has_no_mark_at_its_output(self):
-        with engine_for(make_config(3)) as engine:
+        with with_zero3_linear(), engine_for(make_config(3)) as engine:
             output = engine.module.blocks[0].up(batches(1)[0].requires_grad_())
         assert node_names(output).count("_OnBackwardBackward") == 1
         assert output.grad_fn.name() == "_LeanLinearBackward"
 
     def test_an_engine_without_the_fix_keeps_deepspeeds_function(self):
         mechanism("host_shortcuts").shorten_linear()
-        with engine_for(on_stock(make_config(3))) as engine:
+        with with_zero3_linear(), engine_for(on_stock(make_config(3))) as engine:
             names = node_names(engine(batches(1)[0]))
         assert "LinearFunctionForZeroStage3Backward" in names and "_LeanLinearBackward" not in names
 
     def test_weight_gathered_for_one_node_is_released(self):
-        with engine_for(make_config(3), WithEscaping) as engine:
+        with with_zero3_linear(), engine_for(make_config(3), WithEscaping) as engine:
             on_sequences(engine, batches(1)[0])
             weight = engine.module.escaping.weight
             assert weight.ds_status is deepspeed.zero.partition_parameters.ZeroParamStatus.NOT_AVAILABLE

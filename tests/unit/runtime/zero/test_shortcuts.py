@@ -16,6 +16,7 @@ from harness.older_releases import is_at_most
 from harness.scenarios import with_block
 from harness.subject import mechanism
 from harness.training import assert_same, engine_for, forward_backward, make_config, on_stock, train
+from harness.variants import AUTOCAST
 
 WIDE = {"hidden": (4097, 8, 4096, 4096)}  # 512 KiB to a weight, with and without padding, among small ones
 PREFETCH = {"stage3_prefetch_bucket_size": 2**20}
@@ -65,6 +66,17 @@ class TestShortcuts(DistributedTest):
                     assert torch.equal(gathered.unclaimed, weight)
         assert len(started) == len(weights)
         assert [len(call.args[0]) for call in launch.call_args_list] == expected
+
+    def test_weights_that_are_cast_keep_to_the_size_of_a_copied_batch(self):
+        gathers = mechanism("weight_gather")
+        config = make_config(3, torch_autocast=AUTOCAST)
+        with (
+            engine_for(config, {"hidden": (4096,) * 3, "bias": False}) as engine,
+            mock.patch.object(gathers, "all_gather", wraps=gathers.all_gather) as launch,
+        ):
+            weights = list(engine.module.parameters())
+            list(gathers.WeightGatherer(1024, 2**21).start(weights, get_accelerator().current_stream()))
+        assert [call.args[0].numel() for call in launch.call_args_list] == [weight.ds_numel for weight in weights]
 
     def test_complex_weights(self):
         config, model = make_config(3, PREFETCH), with_block(Spectral)
