@@ -20,7 +20,7 @@ _MAKERS = {
         r"|copy_grads_in_partition)"
         r"|stage3:(_setup_for_real_optimizer|\w*ipg\w*|__avg_scatter\w*|partition_grads)"
     ),
-    _IN_BACKWARD: r"linear:backward",
+    _IN_BACKWARD: r"linear:backward|lean_linear:_gradients",
 }
 
 

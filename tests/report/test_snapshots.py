@@ -1,6 +1,11 @@
 """Constructed snapshots, with answers worked out by hand."""
 
+import traceback
+
 import pytest
+import torch
+from harness.subject import mechanism
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from .constructed import frames, write_snapshot
 
@@ -32,6 +37,26 @@ def test_the_peak_and_the_lives(report, tmp_path):
     assert (memory["peak_bytes"], memory["bytes_at_peak"]) == (5546, parts)
     assert memory["most_gathered_bytes"] == 300
     assert memory["gathered_life_ms"] == pytest.approx({"median": 15, "longest": 20})
+
+
+def test_gradients_of_the_fixes_linear_function(report, tmp_path):
+    """The stacks are those of a real backward, so that they follow the source."""
+    stacks = []
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.mm.default:
+                stacks.append(frames(*(f"{f.filename}:{f.name}" for f in reversed(traceback.extract_stack()))))
+            return func(*args, **(kwargs or {}))
+
+    x, weight = torch.ones(2, 3, requires_grad=True), torch.ones(4, 3, requires_grad=True)
+    loss = mechanism("lean_linear").lean_linear(x, weight, None).sum()
+    with Products():
+        loss.backward()
+    of_x, of_weight = stacks
+    history = [(0, "alloc", 1, 48, GATHER), (1, "alloc", 2, 24, of_x), (2, "alloc", 3, 48, of_weight)]
+    parts = report(write_snapshot(tmp_path / "s", history), "--json")["memory"]["bytes_at_peak"]
+    assert (parts["gradient_buffers"], parts["rest"]) == (48, 24)
 
 
 def test_a_peak_before_the_first_event(report, tmp_path):
