@@ -9,13 +9,13 @@ Note [No mark after a linear layer]
     product's own node can say that backward has reached the module.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch.nn.modules import module as every_module
+
+from .saved_views import gathered_for_one_node, is_released
 
 _Gradients = tuple[torch.Tensor | None, ...]
 
@@ -34,9 +34,9 @@ class _LeanLinear(torch.autograd.Function):
         if ctx.reached is not None:
             ctx.reached()
         x, weight, _ = ctx.saved_tensors
-        if not _is_released(weight) and not torch._C._is_any_autocast_enabled():
+        if not is_released(weight) and not torch._C._is_any_autocast_enabled():
             return _gradients(gradients[0], x, weight, *ctx.needs_input_grad)
-        with _as_in_forward(weight):
+        with gathered_for_one_node(weight), torch.autocast(weight.device.type, enabled=False):  # as in forward
             return _gradients(gradients[0], x, weight, *ctx.needs_input_grad)
 
 
@@ -75,18 +75,3 @@ def _gradients(
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])  # a batched backward has no flatten()
-
-
-def _is_released(weight: torch.Tensor) -> bool:
-    return getattr(weight, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE  # checkpointing gives a plain tensor
-
-
-@contextlib.contextmanager
-def _as_in_forward(weight: Any) -> Iterator[None]:
-    """For a backward that was called under autocast, or that runs outside the module that gathers ``weight``."""
-    with contextlib.ExitStack() as stack:
-        if _is_released(weight):
-            weight.all_gather()
-            stack.callback(weight.partition)
-        with torch.autocast(weight.device.type, enabled=False):
-            yield

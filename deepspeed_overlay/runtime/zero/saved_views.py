@@ -5,6 +5,7 @@ Each such view is swapped for its shape and offset, and is cut again from the we
 is ever freed under a tensor, so a view that the user holds stays valid.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -39,6 +40,23 @@ def unpin_saved_views(params: Sequence[Any], outputs: Sequence[torch.Tensor], fi
                 saved.register_hooks(functools.partial(_pack, param), _unpack)
 
 
+def is_released(weight: torch.Tensor) -> bool:
+    return getattr(weight, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE  # checkpointing gives a plain tensor
+
+
+@contextlib.contextmanager
+def gathered_for_one_node(weight: Any) -> Iterator[None]:
+    """A node that runs outside its module's backward finds ``weight`` released, and leaves it so."""
+    if not is_released(weight):
+        yield
+        return
+    weight.all_gather()
+    try:
+        yield
+    finally:
+        weight.partition()
+
+
 def _saved_tensors(outputs: Sequence[torch.Tensor], first_node: int) -> Iterator[Any]:
     todo: list[Any] = [output.grad_fn for output in outputs]
     seen = set()
@@ -67,10 +85,6 @@ def _pack(param: Any, view: torch.Tensor) -> _View:
 
 def _unpack(packed: _View) -> torch.Tensor:
     param = packed.param
-    released = param.ds_status is ZeroParamStatus.NOT_AVAILABLE  # this node runs outside its module's backward
-    if released:
-        param.all_gather()
-    view: torch.Tensor = param.data.as_strided(packed.size, packed.stride, param.storage_offset() + packed.offset)
-    if released:
-        param.partition()
+    with gathered_for_one_node(param):
+        view: torch.Tensor = param.data.as_strided(packed.size, packed.stride, param.storage_offset() + packed.offset)
     return view
