@@ -71,9 +71,10 @@ if RELEASE <= (0, 19, 9):
                     gradient.record_stream(self.reduction_stream)
         stock(self, comm_dtype)
 
-    # All through a step's first backward, a ZeRO-3 gradient overwrites its partition. It may come in several pieces.
+    # These releases keep no record of which ZeRO-3 sums have begun, so every batch goes to partition_grads.
     replace_global(upstream_state, "sums_begun", lambda optimizer: None)
 
+    # All through a step's first backward, a ZeRO-3 gradient overwrites its partition. It may come in several pieces.
     @around(Stage3, "partition_grads")
     def partition_grads(stock: Stock, self: Any, params: list[Any], partitions: list[torch.Tensor]) -> Any:
         if self.gradient_release is None or self.micro_step_id:
