@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import time
 import weakref
 
 import deepspeed
@@ -39,6 +40,7 @@ def pipeline(config):
 
 def watch(engine):
     """Returns a function that collects garbage, and names what is still alive."""
+    time.sleep(0.1)  # gloo's threads need the GIL to let go of a finished gather's weights, and collecting holds it
     parts = {"engine": engine, "optimizer": engine.optimizer, "module": engine.module}
     parts["weights"] = list(engine.module.parameters())[-1]
     references = {name: weakref.ref(part) for name, part in parts.items()}
