@@ -23,15 +23,23 @@ class Meeting:
 
 def find_meetings(traces: Sequence[Trace]) -> list[Meeting]:
     """Empty if the traces don't hold the same collectives."""
+    return _pair(traces, with_skipped=True) or _pair(traces, with_skipped=False)
+
+
+def _pair(traces: Sequence[Trace], with_skipped: bool) -> list[Meeting]:
+    """A skipped collective holds its place in the order, unless it was a stray record that the other ranks lack."""
     groups: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, trace in enumerate(traces):
         for row, (group, _) in trace.collectives.items():
-            groups[group][index].append(row)
+            if with_skipped or row >= 0:
+                groups[group][index].append(row)
     meetings = []
     for members in groups.values():
         if len({tuple(traces[index].collectives[row][1] for row in rows) for index, rows in members.items()}) > 1:
             return []
         for number, rows in enumerate(zip(*members.values(), strict=True) if len(members) > 1 else ()):
+            if min(rows) < 0:
+                continue
             places = dict(zip(members, rows, strict=True))
             times = {index: float(traces[index].end[row] - traces[index].start[row]) for index, row in places.items()}
             last = min(times, key=times.__getitem__)

@@ -28,12 +28,11 @@ _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile)
 
 
 class Reader:
-    """Reads a recording once, within its limit, and remembers how it ended."""
+    """Reads a recording once, within its limit."""
 
     def __init__(self, path: Path, kind: Kind, stream: Any) -> None:
         self._path, self._kind, self._stream = path, kind, stream
         self._count = 0
-        self.tail = b""
 
     def read(self, size: int) -> bytes:
         data: bytes = self._stream.read(size)
@@ -42,7 +41,6 @@ class Reader:
         self._count += len(data)
         if self._count > LIMIT_BYTES[self._kind]:
             raise _too_large(self._path, self._kind)
-        self.tail = self.tail[-1024:] + data[-1024:]
         return data
 
 
@@ -86,12 +84,25 @@ def damaged(path: Path, kind: Kind, error: Exception) -> ReportError:
 
 def head_of(path: Path) -> bytes:
     """How the content begins, less any leading space."""
-    head = b""
+    return b"".join(_chunks(path, _HEAD_BYTES)).removeprefix(codecs.BOM_UTF8).lstrip()
+
+
+def _chunks(path: Path, enough: int) -> Iterator[bytes]:
     # A file that is cut short is reported when it is read.
     with gzip.open(path) if _is_gzipped(path) else path.open("rb") as file, contextlib.suppress(*_DAMAGE):
-        while len(head) < _HEAD_BYTES and (chunk := file.read1(_HEAD_BYTES)):
-            head += chunk
-    return head.removeprefix(codecs.BOM_UTF8).lstrip()
+        while enough > 0 and (chunk := file.read1(_HEAD_BYTES)):
+            enough -= len(chunk)
+            yield chunk
+
+
+def _has_trace_keys(path: Path) -> bool:
+    """They may come after other keys of any size."""
+    text = b""
+    for chunk in _chunks(path, LIMIT_BYTES[Kind.TRACE]):
+        text = text[-32:] + chunk
+        if b'"traceEvents"' in text or b'"deviceProperties"' in text:
+            return True
+    return False
 
 
 def _recordings_among(paths: Iterator[Path]) -> dict[Path, Kind]:
@@ -102,9 +113,10 @@ def _recordings_among(paths: Iterator[Path]) -> dict[Path, Kind]:
 def _kind_of(path: Path, strict: bool = False) -> Kind | None:
     """With ``strict``, other JSON files and other pickles don't count."""
     head = head_of(path)
-    if head[:1] in (b"{", b"["):
-        marks = (b'"traceEvents"', b'"deviceProperties"', b'"ph"')
-        return Kind.TRACE if not strict or any(mark in head for mark in marks) else None
+    if head.startswith(b"{"):
+        return Kind.TRACE if not strict or _has_trace_keys(path) else None
+    if head.startswith(b"["):
+        return Kind.TRACE if not strict or b'"ph"' in head else None
     if head.startswith(b"\x80"):
         return Kind.SNAPSHOT if not strict or b"segments" in head[:256] else None
     return None

@@ -4,7 +4,7 @@ import re
 
 from .files import Reader
 
-_NOT_A_NUMBER = re.compile(rb'": ?-?(?:inf|nan|Infinity|NaN)(?=[,}\s])')  # such as a kernel's "blocks per SM"
+_NOT_A_NUMBER = re.compile(rb": *-?(?:inf|nan|Infinity|NaN)(?=[,} ])")  # such as a kernel's "blocks per SM"
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 _LONGEST_VALUE = 2**24
 
@@ -26,5 +26,5 @@ class Repaired:
             piece, self._rest = whole[:end], whole[end:]
             if not data:
                 break
-        piece = _NOT_A_NUMBER.sub(b'": 0', piece.translate(_CONTROLS_TO_SPACES))
+        piece = _NOT_A_NUMBER.sub(b": null", piece.translate(_CONTROLS_TO_SPACES))
         return piece if piece.isascii() else piece.decode(errors="replace").encode()

@@ -6,7 +6,8 @@ import numpy as np
 
 from .intervals import Intervals
 from .passes import Pass
-from .trace_reader import Trace, Work
+from .trace_events import Work
+from .trace_reader import Trace
 
 
 def exposed_parts(trace: Trace, passes: Sequence[Pass]) -> dict[str, Intervals]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from .intervals import Array
-from .trace_reader import Caller, Trace, Work
+from .trace_events import Caller, Work
+from .trace_reader import Trace
 
 _FRAGMENT = 0.2  # a shorter run is a backward inside a forward, as in a tiled loss
 
@@ -28,9 +29,8 @@ def computing_rows(trace: Trace) -> Array:
 
 def find_passes(trace: Trace) -> list[Pass]:
     """A pass is a run of kernels that autograd launched, with no kernel from outside it in between."""
-    rows = np.flatnonzero(
-        computing_rows(trace) & (trace.work == Work.COMPUTE) & (trace.caller != Caller.GRADIENT_HOOK)
-    )
+    telling = np.isin(trace.caller, [Caller.BACKWARD, Caller.OUTSIDE_BACKWARD])
+    rows = np.flatnonzero(computing_rows(trace) & (trace.work == Work.COMPUTE) & telling)
     edges = np.diff(np.concatenate([[0], trace.caller[rows] == Caller.BACKWARD, [0]]).astype(int))
     firsts, lasts = rows[edges[:-1] == 1].tolist(), rows[edges[1:] == -1].tolist()
     longest = max((last - first for first, last in zip(firsts, lasts, strict=True)), default=0)

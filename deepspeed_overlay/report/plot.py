@@ -13,7 +13,8 @@ from .memory_summary import MemoryRun
 from .overlap import exposed_parts
 from .passes import Pass
 from .text import MEMORY_ROWS, memory_unit
-from .trace_reader import Trace, Work
+from .trace_events import Work
+from .trace_reader import Trace
 from .trace_summary import TraceRun
 
 _MOST_RANKS = 8

@@ -10,7 +10,8 @@ from .arrivals import Meeting, blame, find_meetings, waiting_of
 from .overlap import overlap_table
 from .passes import Pass, find_passes
 from .replay import replay
-from .trace_reader import Caller, Trace, Work, read_trace
+from .trace_events import Caller, Work
+from .trace_reader import Trace, read_trace
 
 _ALWAYS = 0.8  # of the waiting
 _NOTABLE_WAITING = 0.02  # of the elapsed time
@@ -42,8 +43,10 @@ def summarize_traces(paths: Sequence[Path]) -> TraceRun:
         "ms_by_rank": dict(zip(by_rank, tables, strict=True)),
         "late_rank": None,
         "forecast": None,
+        "skipped": {rank: trace.skipped for rank, trace in by_rank.items() if trace.skipped},
         "notes": notes,
     }
+    notes += [_what_was_skipped(trace) for trace in traces if trace.skipped]
     caused = blame(len(traces), [meeting for meeting in meetings if micro_batches < 2 or not meeting.is_first])
     if sum(caused) > _NOTABLE_WAITING * sum(trace.span for trace in traces):
         share, rank = max(zip((part / sum(caused) for part in caused), by_rank, strict=True))
@@ -68,6 +71,11 @@ def summarize_traces(paths: Sequence[Path]) -> TraceRun:
             + " If one of them is always the slowest, the forecast is too hopeful." * bool(summary["forecast"])
         )
     return TraceRun(by_rank, dict(zip(by_rank, passes, strict=True)), summary)
+
+
+def _what_was_skipped(trace: Trace) -> str:
+    counts = ", ".join(f"{kind.replace('_', ' ')} ({count:,})" for kind, count in trace.skipped.items())
+    return f"{trace.path.name}: skipped events whose times are missing, impossible or far from the rest: {counts}."
 
 
 def _one_for_each_rank(traces: list[Trace], notes: list[str]) -> dict[int, Trace]:

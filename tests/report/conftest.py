@@ -4,6 +4,8 @@ import pytest
 
 from deepspeed_overlay.cli import main
 
+from .constructed import stalled
+
 
 @pytest.fixture
 def report(capsys):
@@ -27,3 +29,8 @@ def refusal(capsys):
         return err
 
     return run
+
+
+@pytest.fixture
+def trace(tmp_path):
+    return stalled().write(tmp_path / "trace.json")

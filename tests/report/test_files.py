@@ -10,7 +10,7 @@ import pytest
 
 from deepspeed_overlay.report import files
 
-from .constructed import Timeline, stalled, write_snapshot
+from .constructed import Timeline, write_snapshot
 
 HOW_TO_TRACE, HOW_TO_SNAPSHOT = "torch.profiler.profile()", "_record_memory_history"
 
@@ -27,11 +27,6 @@ FORMS = {
     "longer than the parser's buffer": lambda data: data.replace(b'"cat"', b'"x": nan, ' * 4000 + b'"cat"'),
     "older categories": lambda data: data.replace(b'"kernel"', b'"Kernel"').replace(b"cuda_runtime", b"Runtime"),
 }
-
-
-@pytest.fixture
-def trace(tmp_path):
-    return stalled().write(tmp_path / "trace.json")
 
 
 @pytest.mark.parametrize("form", FORMS)
