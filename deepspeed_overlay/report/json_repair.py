@@ -4,7 +4,7 @@ import re
 
 from .files import Reader
 
-_NOT_A_NUMBER = re.compile(rb": *-?(?:inf|nan|Infinity|NaN)(?=[,} ])")  # such as a kernel's "blocks per SM"
+_NOT_A_NUMBER = re.compile(rb":[ -]*(?:inf|nan|Infinity|NaN)(?=[,} ])")  # such as a kernel's "blocks per SM"
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 _LONGEST_VALUE = 2**24
 
