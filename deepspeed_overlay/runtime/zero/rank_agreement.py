@@ -4,20 +4,30 @@
 A rank that runs stock DeepSpeed takes no part, so a collective can't ask it. Ranks use the rendezvous store instead.
 
 Note [Roll call]
-    A rank signs in before DeepSpeed broadcasts the model, and looks for the others once that broadcast has finished.
-    By then every rank that will ever sign in has done so, unless the model is small enough to fit in NCCL's buffers.
+    A rank signs in before DeepSpeed broadcasts the model, and meets the others after. Once that broadcast has
+    finished, every rank that will ever sign in has done so, unless the model is small enough to fit in NCCL's buffers.
     Only that case needs the grace period.
+
+    One server answers all ranks. So the first rank to wait in a meeting chairs it: it alone polls, reads the others'
+    keys if something is wrong, and writes the verdict. The others block on that one key.
+
+Note [Stale keys]
+    A store can outlive a process group, and under torchrun the processes too. Nothing in the environment tells the
+    attempts apart: each node has its own TORCHELASTIC_RESTART_COUNT, which a change of members doesn't raise.
+
+    So the store keeps a clock, which each sign-in advances, and a meeting is named for the time on it. A rank reads
+    the clock after its own sign-in, so no earlier attempt has used that name. If a late rank moves the clock, the
+    others meet again.
 """
 
-import contextlib
-import functools
 import hashlib
 import itertools
+import math
 import time
 import weakref
-from collections import defaultdict
-from collections.abc import Iterable
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,29 +35,43 @@ from deepspeed.accelerator import get_accelerator
 
 from .overlay_settings import BLOCK, switched_off
 
+# Raise this when a change alters the number, order, sizes or contents of a fix's collectives under the same terms.
+PROTOCOL = 1
+
 GRACE_SECONDS = 60.0
 
-_SHAPE_THE_COLLECTIVES = ("ring_reduction", "gather_*", "weight_gather", "gradient_release", "module_hooks")
+_ROOT = f"{BLOCK}/roll_call"  # rename it if the keys change, so that ranks with the earlier ones count as absent
+_SETTLE_SECONDS = 0.5  # for which the clock must stand still before the ranks meet again
+_MOST_NAMED = 16  # sides in a verdict, and runs of ranks on a side: every rank reads it, so it can't grow with them
+_STOCK = "stock collectives (the log there says why)"
+_AGREED, _AGAIN = "agreed", "again"
 
-_worlds: weakref.WeakSet[Any] = weakref.WeakSet()  # those that this rank has signed in to
-_counters: set[str] = set()  # the store's keys that this process has counted in
+
+@dataclass
+class _Member:
+    """This rank, in one default process group."""
+
+    store: Any
+    rank: int
+    engines: Counter[str] = field(default_factory=Counter)  # by data-parallel group
+    all_have_the_fixes: bool | None = None
+
+
+_members: weakref.WeakKeyDictionary[Any, _Member] = weakref.WeakKeyDictionary()
 
 
 def sign_in() -> None:
     """See Note [Roll call]."""
-    if _takes_part() and torch.distributed.group.WORLD not in _worlds:
-        _store().add(f"{BLOCK}/present/{torch.distributed.get_rank()}", 1)  # unlike set(), it waits for the answer
-        _worlds.add(torch.distributed.group.WORLD)
+    _member()
 
 
 def every_rank_has_the_fixes() -> bool:
-    if not _takes_part():
+    """All ranks that have them must ask, and get the same answer: a yes takes all of them in one meeting."""
+    if (member := _member()) is None:
         return False
-    sign_in()
-    key = f"{BLOCK}/complete"
-    if not _store().check([key]):  # the first verdict holds for all, also for a rank that came too late for it
-        _store().compare_set(key, "", "no" if _absent(range(torch.distributed.get_world_size())) else "yes")
-    return bool(_store().get(key) == b"yes")
+    if member.all_have_the_fixes is None:
+        member.all_have_the_fixes = _meet(member, "fixes", _ranks_of(None), "the fixes") == _AGREED
+    return member.all_have_the_fixes
 
 
 def state_terms(engine: Any, fix: str, **terms: object) -> None:
@@ -58,85 +82,158 @@ def state_terms(engine: Any, fix: str, **terms: object) -> None:
 
 def check_ranks_agree(engine: Any) -> None:
     """Raises on every rank that has a fix in force, unless all ranks of its data-parallel group have the same."""
-    if not _takes_part() or not engine.zero_optimization():
+    if (member := _member()) is None or not engine.zero_optimization():
         return
-    ranks = torch.distributed.get_process_group_ranks(engine.seq_data_parallel_group or torch.distributed.group.WORLD)
-    sign_in()
-    group = f"{BLOCK}/terms/{_digest(str(ranks).encode())}"
-    prefix = f"{group}/{_count(f'{group}/engines/{torch.distributed.get_rank()}')}"
-    terms = vars(engine).get("_collective_terms")
-    own = f"{' and '.join(terms)} of build {_build()}" if terms else "stock collectives (the log there says why)"
-    _store().set(f"{prefix}/{torch.distributed.get_rank()}", own)
-    if not terms:
-        return
-    if absent := _absent(ranks):
-        raise RuntimeError(
-            f"{BLOCK}: the fixes are missing, switched off or out of date on {_named(absent)}, and in force here. "
+    ranks = _ranks_of(engine.seq_data_parallel_group)
+    group = _digest(str(ranks))
+    member.engines[group] += 1
+    topic = f"{group}/{member.engines[group]}"
+    if not (terms := vars(engine).get("_collective_terms")):
+        _join(member, topic, _STOCK)
+    elif (verdict := _meet(member, topic, ranks, f"{' and '.join(terms)} of protocol {PROTOCOL}")) != _AGREED:
+        raise RuntimeError(f"{BLOCK}: {verdict}")
+
+
+def _member() -> _Member | None:
+    """Signs in, once for each default process group. None if this rank takes no part."""
+    if switched_off() or (place := _place()) is None:
+        return None
+    world, store, rank = place
+    if world not in _members:
+        stale_until = store.add(f"{_ROOT}/last_meeting/{rank}", 0)  # of whoever was this rank before
+        store.set(f"{_ROOT}/signed_in/{rank}", f"{store.add(f'{_ROOT}/clock', 1)} {stale_until}")
+        _members[world] = _Member(store, rank)
+    return _members[world]
+
+
+def _place() -> tuple[Any, Any, int] | None:
+    """The default process group, its store and this rank. Other backends have no store, or no real peers."""
+    c10d = torch.distributed
+    if not c10d.is_initialized() or not any(name in c10d.get_backend_config() for name in ("nccl", "gloo")):
+        return None
+    return c10d.group.WORLD, c10d.distributed_c10d._get_default_store(), c10d.get_rank()
+
+
+def _ranks_of(group: Any) -> list[int]:
+    return torch.distributed.get_process_group_ranks(group or torch.distributed.group.WORLD)
+
+
+def _join(member: _Member, topic: str, terms: str) -> int:
+    """Leaves this rank's terms with the current meeting, and returns its time. See Note [Stale keys]."""
+    store = member.store
+    now: int = store.add(f"{_ROOT}/clock", 0)
+    store.set(f"{_ROOT}/last_meeting/{member.rank}", str(now))
+    store.set(f"{_ROOT}/{topic}/terms/{member.rank}", f"{now} {terms}")
+    store.add(f"{_ROOT}/{topic}/{now}/votes/{_digest(terms)}", 1)
+    store.add(f"{_ROOT}/{topic}/{now}/joined", 1)
+    return now
+
+
+def _meet(member: _Member, topic: str, ranks: Sequence[int], terms: str) -> str:
+    """Returns _AGREED, or what is wrong."""
+    store, verdict = member.store, _AGAIN
+    while verdict == _AGAIN:
+        now = _join(member, topic, terms)
+        if store.add(f"{_ROOT}/{topic}/{now}/waiting", 1) == 1:
+            store.set(f"{_ROOT}/{topic}/{now}/verdict", _chair(store, topic, now, ranks, terms))
+        verdict = store.get(f"{_ROOT}/{topic}/{now}/verdict").decode()
+    return verdict
+
+
+def _chair(store: Any, topic: str, now: int, ranks: Sequence[int], terms: str) -> str:
+    opened = time.monotonic()
+    patience = 0.9 * store.timeout.total_seconds() or math.inf  # the verdict must come before the others time out
+    clock, still_since, roll_called = now, None, False
+    while store.add(f"{_ROOT}/{topic}/{now}/joined", 0) < len(ranks):
+        if still_since is None:
+            _finish_the_broadcast()
+            still_since = time.monotonic()
+        if (latest := store.add(f"{_ROOT}/clock", 0)) != clock:
+            clock, still_since = latest, time.monotonic()
+        elapsed, still = time.monotonic() - opened, time.monotonic() - still_since
+        overdue = elapsed > patience
+        if clock != now:
+            if overdue or still > _SETTLE_SECONDS:
+                return _AGAIN
+        elif overdue or (still > GRACE_SECONDS and not roll_called):
+            roll_called = True
+            if fault := _call_the_roll(store, topic, now, ranks, overdue):
+                return fault
+        time.sleep(min(0.002 + elapsed / 10, 0.5))
+    if store.add(f"{_ROOT}/{topic}/{now}/votes/{_digest(terms)}", 0) == len(ranks):
+        return _AGREED
+    stated = store.multi_get([f"{_ROOT}/{topic}/terms/{rank}" for rank in ranks])
+    return _disagreement({rank: _timed(value)[1] for rank, value in zip(ranks, stated, strict=True)})
+
+
+def _call_the_roll(store: Any, topic: str, now: int, ranks: Sequence[int], overdue: bool) -> str | None:
+    """Why the meeting is incomplete, or None if the ranks that it lacks have signed in and may still come."""
+
+    def read(key: str) -> tuple[int, str]:
+        return _timed(store.compare_set(f"{_ROOT}/{key}", "", "0 0"))  # get() would block on a missing key
+
+    sign_ins = {rank: read(f"signed_in/{rank}") for rank in ranks}
+    stale_until = max(int(until) for _, until in sign_ins.values())
+    stated, slow, absent = {}, [], []
+    for rank, (signed_in, _) in sign_ins.items():
+        joined, terms = read(f"{topic}/terms/{rank}")
+        if joined >= now or (stale_until < signed_in <= joined and terms == _STOCK):  # such a rank joins only once
+            stated[rank] = terms
+        elif signed_in > max(stale_until, joined):
+            slow.append(rank)
+        else:
+            absent.append(rank)
+    if absent:
+        return (
+            f"the fixes are missing, switched off or out of date on {_named(absent)}, and in force here. "
             "Ranks that differ would hang or mix up their gradients. Run `ds_overlay status` on each node, and list "
             "DS_OVERLAY in .deepspeed_env if you set it."
         )
-    ranks_by_terms = defaultdict(list)
-    for rank, theirs in zip(ranks, _store().multi_get([f"{prefix}/{rank}" for rank in ranks]), strict=True):
-        ranks_by_terms[theirs.decode()].append(rank)
-    if len(ranks_by_terms) > 1:
-        sides = "".join(f"\n  {_named(side)}: {theirs}" for theirs, side in ranks_by_terms.items())
-        raise RuntimeError(
-            f"{BLOCK}: the ranks would make different collectives, and hang or mix up their gradients.{sides}\n"
-            "Give every rank the same config and the same releases."
+    if len(set(stated.values())) > 1:
+        return _disagreement(stated)
+    if slow and overdue:
+        return (
+            f"{_named(slow)} did not set up this ZeRO engine within the process group's timeout. "
+            "Give every rank the same config, and run `ds_overlay status` on each node."
         )
+    return None
 
 
-def _takes_part() -> bool:
-    """Other backends have no store, or no real peers."""
-    if switched_off() or not torch.distributed.is_initialized():
-        return False
-    return any(name in torch.distributed.get_backend_config() for name in ("nccl", "gloo"))
-
-
-def _count(key: str) -> int:
-    """A store can outlive a process group, and also a process. Ranks that were restarted count from 1 again."""
-    if key not in _counters:
-        _counters.add(key)
-        _store().set(key, "0")
-    return int(_store().add(key, 1))
-
-
-def _store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
-def _absent(ranks: Iterable[int]) -> list[int]:
-    keys = {rank: f"{BLOCK}/present/{rank}" for rank in ranks}
-    deadline = None
-    while not _store().check(list(keys.values())):
-        if deadline is None:
-            _finish_the_broadcast()
-            deadline = time.monotonic() + GRACE_SECONDS
-        elif time.monotonic() > deadline:
-            return [rank for rank, key in keys.items() if not _store().check([key])]
-        time.sleep(0.05)
-    return []
+def _disagreement(stated: dict[int, str]) -> str:
+    ranks_by_terms = defaultdict(list)
+    for rank, terms in stated.items():
+        ranks_by_terms[terms].append(rank)
+    sides = _listed([f"{_named(side)}: {terms}" for terms, side in ranks_by_terms.items()], "\n  ")
+    return (
+        f"the ranks would make different collectives, and hang or mix up their gradients.\n  {sides}\n"
+        "Give every rank the same config and the same releases."
+    )
 
 
 def _finish_the_broadcast() -> None:
     torch.zeros((), device=get_accelerator().current_device_name()).item()
 
 
-@functools.cache
-def _build() -> str:
-    """The same for the overlay and the patch series of one release."""
-    with contextlib.suppress(OSError):
-        paths = [path for name in _SHAPE_THE_COLLECTIVES for path in sorted(Path(__file__).parent.glob(f"{name}.py"))]
-        return _digest("".join(path.read_text() for path in paths).encode())
-    return "unknown"
+def _timed(value: bytes) -> tuple[int, str]:
+    clock, _, rest = value.decode().partition(" ")
+    return int(clock), rest
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:12]
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def _named(ranks: list[int]) -> str:
     """As in "ranks 0, 8-15"."""
     runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda p: p[1] - p[0])]
-    listed = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+    listed = _listed([str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs], ", ")
     return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
+
+
+def _listed(items: list[str], separator: str) -> str:
+    return separator.join(items if len(items) <= _MOST_NAMED else [*items[:_MOST_NAMED], "and others"])
+
+
+def rendezvous_store() -> Any:
+    """None where there are no real peers."""
+    return None if (place := _place()) is None else place[1]

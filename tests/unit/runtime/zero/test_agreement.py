@@ -21,9 +21,10 @@ def fresh_job(stock_ranks=()):
     """As in new processes, where nobody has signed in. `stock_ranks` run with the fixes switched off."""
     agreement, name = mechanism("rank_agreement"), [uuid.uuid4().hex]
     torch.distributed.broadcast_object_list(name, src=0)
-    store = torch.distributed.PrefixStore(name[0], agreement._store())
+    world, store, rank = agreement._place()
+    place = world, torch.distributed.PrefixStore(name[0], store), rank
     with (
-        mock.patch.multiple(agreement, _store=lambda: store, _worlds=set(), GRACE_SECONDS=2),
+        mock.patch.multiple(agreement, _place=lambda: place, _members={}, GRACE_SECONDS=2),
         mock.patch.dict(os.environ, DS_OVERLAY="0" if dist.get_rank() in stock_ranks else "1"),
     ):
         yield
@@ -65,9 +66,10 @@ class TestAgreement(DistributedTest):
             error = refusal(make_config(2, {"reduce_bucket_size": LAYER * (1 + dist.get_rank())}))
         assert f"rank 1: reduce_ring (bucket_size={2 * LAYER})" in error
 
-    def test_different_builds(self):
-        with mock.patch.object(mechanism("rank_agreement"), "_build", lambda: f"b{dist.get_rank()}"):
-            assert "of build b1" in refusal(make_config(3))
+    def test_different_protocols(self):
+        with mock.patch.object(mechanism("rank_agreement"), "PROTOCOL", dist.get_rank()):
+            error = refusal(make_config(3))
+        assert "of protocol 0\n  rank 1: " in error and "of protocol 1" in error
 
     @pytest.mark.parametrize("stage", [2, 3])
     def test_budgets_that_shape_no_collective_may_differ(self, stage):
@@ -78,15 +80,15 @@ class TestAgreement(DistributedTest):
     def test_terms_from_an_earlier_process_group_are_not_read(self):
         """torchrun's store outlives a process group."""
         agreement = mechanism("rank_agreement")
-        real = agreement._build
+        real = agreement._join
 
-        def late_on_one_rank():
+        def late_on_one_rank(*args):
             time.sleep(dist.get_rank())
-            return real()
+            return real(*args)
 
         with fresh_job():
             for budget in (4096, 8192):
-                with mock.patch.multiple(agreement, _worlds=set(), _build=late_on_one_rank):
+                with mock.patch.multiple(agreement, _members={}, _join=late_on_one_rank):
                     assert refusal(make_config(3, overlay={"prefetch_budget": budget})) is None
 
     def test_a_stock_rank_is_welcome_where_the_collectives_are_stock(self):
