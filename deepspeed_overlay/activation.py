@@ -15,6 +15,7 @@ from .runtime.zero.overlay_settings import switched_off
 SUPPORTED_VERSIONS = tuple(DIGESTS)
 
 _MIRRORS = (
+    "base_optimizer",
     "config",
     "engine",
     "pipe",

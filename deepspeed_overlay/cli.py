@@ -16,7 +16,7 @@ from .runtime.zero.overlay_settings import switched_off
 # Fix -> (what it does, the modules that its patches add)
 _FIXES = {
     "reduce_ring": ("ZeRO-1/2 with overlap_comm: backward runs on past a late reduction", ["ring_reduction"]),
-    "event_release": ("ZeRO-3: bounded prefetch, memory released at events", ["gather_schedule", "gradient_release"]),
+    "event_release": ("ZeRO-3: bounded prefetch, memory released at events", ["gather_schedule", "weight_states"]),
     "free_on_delete": ("a deleted engine gives its memory back", ["engine_ownership"]),
 }
 

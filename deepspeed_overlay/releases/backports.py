@@ -149,6 +149,7 @@ if RELEASE <= (0, 19, 6):
 
 if RELEASE <= (0, 18, 7):
     replace_global(upstream_state, "at_boundary", lambda optimizer: optimizer.is_gradient_accumulation_boundary)
+    replace_global(upstream_state, "HOOKS_PER_BACKWARD", 0)
     supply(Stage2, "finalize_gradient_accumulation_boundary", lambda self: None)
     supply(Coordinator, "release_backward_leftovers", lambda self: None)
 

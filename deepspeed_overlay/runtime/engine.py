@@ -6,6 +6,8 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.utils import OutputBackwardHookManager
 
 from ..seams import Stock, around
+from .zero import upstream_state
+from .zero.backward_calls import begin_every_backward
 from .zero.engine_ownership import (
     attach_ownership,
     destroy_once,
@@ -14,7 +16,7 @@ from .zero.engine_ownership import (
     tether_output_hooks,
 )
 from .zero.gather_setup import attach_gather_schedule
-from .zero.gradient_release import attach_gradient_release
+from .zero.hook_watch import discount_hooks
 from .zero.rank_agreement import check_ranks_agree, sign_in
 from .zero.ring_reduction import attach_ring_reduction
 
@@ -24,7 +26,6 @@ def _configure_zero_optimizer(stock: Stock, self: Any, optimizer: Any) -> Any:
     zero_optimizer = stock(self, optimizer)
     attach_ring_reduction(self, zero_optimizer)
     attach_gather_schedule(self, zero_optimizer)
-    attach_gradient_release(self, zero_optimizer)
     return zero_optimizer
 
 
@@ -58,10 +59,19 @@ def _backward_prologue(stock: Stock, self: Any) -> None:
     stock(self)
 
 
-@around(OutputBackwardHookManager, "__init__")
-def hook_outputs(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
-    stock(self, *args, **kwargs)
-    tether_output_hooks(getattr(self.preprocess_per_tensor_fn, "__self__", None), self)
+@around(DeepSpeedEngine, "backward")
+def backward(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    discount_hooks(upstream_state.HOOKS_PER_BACKWARD)
+    return stock(self, *args, **kwargs)
+
+
+@around(OutputBackwardHookManager, "register_hooks_on_outputs")
+def register_hooks_on_outputs(stock: Stock, self: Any, outputs: Any) -> None:
+    stock(self, outputs)
+    if isinstance(engine := getattr(self.preprocess_per_tensor_fn, "__self__", None), DeepSpeedEngine):
+        discount_hooks(len(self.hook_handles))
+        begin_every_backward(engine, self)
+        tether_output_hooks(engine, self)
 
 
 @around(DeepSpeedEngine, "_zero3_consolidated_16bit_state_dict")

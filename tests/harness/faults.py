@@ -9,13 +9,16 @@ import deepspeed.comm
 import torch
 from deepspeed.accelerator import get_accelerator
 from simulator import simulate
+from simulator.collectives import COALESCED, DIRECT
 
 from .models import stall
+from .subject import mechanism
 
 
 @contextlib.contextmanager
 def late_collectives(names, milliseconds):
     backend = deepspeed.comm.comm.cdb
+    functions = {name: function for function, (name, _) in DIRECT.items()}  # so the shortcuts are late too
 
     def late(collective):
         def call(*args, **kwargs):
@@ -24,8 +27,17 @@ def late_collectives(names, milliseconds):
 
         return call
 
-    with mock.patch.multiple(backend, **{name: late(getattr(backend, name)) for name in names}):
+    members = [(backend, functions.get(name, name)) for name in names]
+    members += [(torch.distributed.ProcessGroup, COALESCED)] * ("all_gather_into_tensor" in names)
+    with contextlib.ExitStack() as stack:
+        for owner, name in members:
+            stack.enter_context(mock.patch.object(owner, name, late(getattr(owner, name))))
         yield
+
+
+def coalescing():
+    """Coalesce the tests' small weights, as a real model's large ones are."""
+    return mock.patch.object(mechanism("weight_gather"), "_COALESCED_BYTES_PER_RANK", 64)
 
 
 def race_prone():

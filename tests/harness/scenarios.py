@@ -171,7 +171,7 @@ class Routed(nn.Module):
         self.between = between or nn.Identity()
 
     def forward(self, x):
-        first, second = (self.a, self.b) if deepspeed.comm.get_rank() % 2 else (self.b, self.a)
+        first, second = (self.a, self.b) if getattr(self, "rank", deepspeed.comm.get_rank()) % 2 else (self.b, self.a)
         return x + self.between(torch.tanh(x @ first)) @ second
 
 

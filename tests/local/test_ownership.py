@@ -23,8 +23,6 @@ class TestFreed(DistributedTest):
         USES["stored_loss"](engine, None)
         survivors = watch(engine)
         del engine
-        # A ZeRO-3 weight refers to itself, and the graph hides it from the collection that frees the graph.
-        assert survivors() <= ({"weights"} if name in ZERO3 else set())
         assert survivors() == set()
 
     @pytest.mark.parametrize("use", ["forward_raised", "backward_raised"])
@@ -108,6 +106,16 @@ class TestKept(DistributedTest):
         assert part is getattr(handle(), kept)
         assert torch.equal(local_weights(handle()), local_weights(reference))
         reference.destroy()
+
+    def test_a_weight_alone_can_still_be_gathered(self):
+        torch.manual_seed(0)
+        expected = Stack(hidden=(WIDTH,) * 3).blocks[0].up.weight
+        weight = initialize(make_config(3)).module.blocks[0].up.weight
+        gc.collect()
+        with deepspeed.zero.GatheredParameters(weight):
+            assert torch.equal(weight, expected)
+        weight.all_gather()
+        assert torch.equal(weight, expected) and weight.ds_summary()["numel"] == 2 * weight.partition_numel()
 
     def test_two_engines_may_train_different_weights_of_one_model(self):
         module = Stack(hidden=(WIDTH, WIDTH))

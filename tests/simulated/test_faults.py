@@ -48,6 +48,8 @@ class TestFaults(DistributedTest):
     @pytest.mark.parametrize("where", ["node", "collective"])
     def test_going_on_regardless_is_refused_as_on_stock(self, where):
         def micro_step(engine, batch):
+            if not engine.micro_steps:
+                return forward_backward(engine, batch)
             if where == "node":
                 with failing_midway(engine):
                     forward_backward(engine, batch)

@@ -27,8 +27,8 @@ def fill_and_launch(ring, device, reductions):
 
 def start_gather(device, engine):
     weight = engine.module.blocks[0].up.weight
-    ((_, gathered),) = mechanism("weight_gather").WeightGatherer(0).start([weight], device.current_stream())
-    return weight, gathered
+    ((_, tensor, gathered),) = mechanism("weight_gather").WeightGatherer(0).start([weight], device.current_stream())
+    return tensor, gathered
 
 
 def micro_step(engine):
@@ -80,18 +80,32 @@ class TestFences(DistributedTest):
 
     def test_weight_read_on_another_stream(self):
         with simulate() as device, engine_for(make_config(3), SMALL) as engine:
-            _, gathered = start_gather(device, engine)
+            tensor, gathered = start_gather(device, engine)
             with device.stream(device.Stream()):
                 gathered.wait(device.current_stream())
-                gathered.unclaimed.sum()
-            del gathered
+                tensor.sum()
+            del tensor, gathered
             torch.zeros(LAYER)
 
     def test_shard_written_under_its_gather(self):
         with simulate() as device, engine_for(make_config(3), SMALL) as engine:
-            weight, gathered = start_gather(device, engine)
-            gathered.disown(weight)
+            weight, states = engine.module.blocks[0].up.weight, mechanism("weight_states")
+            states.WeightStates(mechanism("weight_gather").WeightGatherer(0)).prefetch(
+                [weight], device.current_stream()
+            )
+            tensor = weight.ds_residence.unclaimed  # noqa: F841 (its death would order the write too)
+            weight.ds_residence.disown()
             weight.ds_tensor.zero_()
+
+    def test_hook_reads_the_gradient_of_an_earlier_bucket(self):
+        with simulate(), engine_for(make_config(2, {"reduce_bucket_size": LAYER}), SMALL) as engine:
+            blocks, norms = engine.module.blocks, []
+            reduced = blocks[2].down.weight  # the last rank owns it, and so still has its gradient
+            blocks[1].register_full_backward_hook(
+                lambda *_: norms.append(reduced.grad is not None and reduced.grad.norm())
+            )
+            micro_step(engine)
+        assert torch.is_tensor(norms[0]) == (deepspeed.comm.get_rank() == 1)
 
     def test_backend_that_coalesces_asynchronously(self):
         def gather(outputs, shards, _):
@@ -99,7 +113,7 @@ class TestFences(DistributedTest):
 
         with simulate():
             output, group = torch.empty(2), mock.Mock(all_gather_single_coalesced=gather)
-            mechanism("host_shortcuts").all_gather_each([output], [torch.ones(1)], group)
+            mechanism("host_shortcuts")._coalesced_gather([output], [torch.ones(1)], group)
             assert output.tolist() == [1, 1] and output.sum() == 2
 
     def test_stock_gather_after_a_step(self):
@@ -126,6 +140,11 @@ class TestFences(DistributedTest):
             torch.cat([gradient.view(-1) for gradient in gradients])
             del gradients
             engine.optimizer.set_gradient_accumulation_boundary(False)
+            engine.optimizer.overlapping_partition_gradients_reduce_epilogue()
+
+    def test_zero3_backward_that_reaches_no_weight(self):
+        with simulate(), engine_for(make_config(3, gradient_accumulation_steps=1), SMALL) as engine:
+            micro_step(engine)
             engine.optimizer.overlapping_partition_gradients_reduce_epilogue()
 
     def test_unmanaged_step_waits_for_the_tail(self):

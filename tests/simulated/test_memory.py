@@ -1,5 +1,7 @@
 """Memory bounds, in the simulated allocator's active bytes, with a device that is always behind the host."""
 
+from contextlib import nullcontext
+
 import deepspeed
 import pytest
 import torch
@@ -61,14 +63,49 @@ class TestZero3(DistributedTest):
     def test_borrowed_weights_are_released_in_the_first_backward(self):
         assert worst_peak(ZERO3, lambda: fused(HIDDEN, 16), count=1) <= 16 * WEIGHT_BYTES  # of 32
 
-    def test_evaluation_leaves_nothing_gathered(self):
-        with engine_for(ZERO3, wide(4)) as engine:
+    def test_evaluation_with_no_reuse_distance_leaves_nothing_gathered(self):
+        with engine_for(make_config(3, {"stage3_max_reuse_distance": 0}), wide(4)) as engine:
             for batch in batches(2):
                 forward_backward(engine, batch)
                 engine.step()
             with torch.no_grad():
                 engine(batch)
             assert {param.ds_status for param in engine.module.parameters()} == {ZeroParamStatus.NOT_AVAILABLE}
+
+    @pytest.mark.parametrize("between", ["steps", "forward_and_backward"])
+    def test_training_releases_what_an_evaluation_kept(self, between):
+        def gathered():
+            return sum(param.ds_status is ZeroParamStatus.AVAILABLE for param in engine.module.parameters())
+
+        with engine_for(ZERO3, wide(8)) as engine:
+            for batch in batches(3):
+                loss, counts = engine(batch) if between != "steps" else None, []
+                with torch.no_grad():
+                    engine(batch)
+                kept = gathered()
+                with engine.module.blocks[-2].register_full_backward_hook(lambda *_, c=counts: c.append(gathered())):
+                    loss = engine(batch) if between == "steps" else loss
+                    counts.append(gathered() if between == "steps" else 0)
+                    with engine.module.blocks[-2].up.weight.register_hook(lambda _, c=counts: c.append(gathered())):
+                        engine.backward(loss)
+                engine.step()
+        assert kept == 16 and len(counts) > 1 and max(counts) <= 4, (kept, counts)
+
+    @pytest.mark.parametrize("stage", [2, 3])
+    def test_only_hooks_that_run_in_backward_keep_gradients_longer(self, stage):
+        def peak(register):
+            def micro_step(engine, batch):
+                with register(engine.module.blocks[3])(lambda *_: None) if engine.micro_steps < 2 else nullcontext():
+                    forward_backward(engine, batch)
+                    held.append(engine.optimizer.hook_watch.on)
+
+            held = []
+            config = make_config(stage, {"reduce_bucket_size": 10**8}, gradient_accumulation_steps=1)
+            return worst_peak(config, wide(8), micro_step, 4), held
+
+        plain, _ = peak(lambda block: lambda hook: nullcontext())
+        assert peak(lambda block: block.register_forward_hook) == (plain, [False] * 4)
+        assert peak(lambda block: block.register_full_backward_hook)[1] == [True, True, False, False]
 
     @pytest.mark.parametrize("hand_back", ["empty_partition_cache", "offload_states"])
     def test_everything_is_handed_back(self, hand_back):

@@ -109,7 +109,7 @@ class TestPaths(DistributedTest):
     @pytest.mark.parametrize(("name", "stage"), PATHS)
     def test_backward_waits_for_no_reduction(self, name, stage):
         config, model = variant(FIXED, name, stage)
-        operations, syncs = traced_micro_batch(config, {**model, "streams": 0}, warm_up=1)  # the step's last
+        operations, syncs = traced_micro_batch(config, {**model, "streams": 0}, warm_up=3)  # a step's last
         reductions = [operation for operation in operations if operation.name in REDUCTIONS]
         last = [operation for operation in operations if operation.name == "tanh_backward"][-1]
         assert operations.index(reductions[1]) < operations.index(last)
@@ -172,6 +172,16 @@ class TestExpertParallelism(DistributedTest):
         last = max(index for index, operation in enumerate(operations) if operation.name == "tanh_backward")
         assert reductions_in_flight(operations)[-1] == sum(index < last for index in launched) > 4
         assert syncs == []
+
+    def test_no_reduction_runs_beside_the_collectives_of_the_next_forward(self):
+        with simulate() as device, engine_for(make_config(2, ONE_BLOCK), Experts) as engine:
+            forward_backward(engine, batches(1)[0])
+            engine.step()
+            first = len(device.timeline.operations)
+            engine(batches(1)[0])
+        tail = [operation for operation in device.timeline.operations[:first] if operation.name in REDUCTIONS][-1]
+        exchanges = [operation for operation in device.timeline.operations[first:] if "all_to_all" in operation.name]
+        assert exchanges[0].waits_for(tail)
 
 
 class TestZero3(DistributedTest):

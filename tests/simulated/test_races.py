@@ -2,10 +2,11 @@
 
 import pytest
 from harness import DistributedTest
-from harness.models import Block
+from harness.faults import coalescing, without_fence
+from harness.models import WIDTH, Block
 from harness.race_cases import RACE_CASES
 from harness.scenarios import SCENARIOS, Routed, with_block
-from harness.training import assert_same, make_config, on_any_rank, on_stock, train
+from harness.training import LAYER, assert_same, make_config, on_any_rank, on_stock, train
 from harness.variants import FIXED, KEPT_STOCK, UNEVEN, cases, steps_for, variant
 from simulator import RaceError, simulate
 
@@ -42,6 +43,21 @@ class TestVariants(DistributedTest):
             with simulate(query):
                 run = train(config, model, steps, expect_fix=True)
             assert_same(run, expected)
+
+    @pytest.mark.parametrize("name", ["plain", "uneven_sizes", "side_streams", "non_reentrant", "saved_views"])
+    def test_no_race_in_coalesced_gathers(self, name):
+        config, model = variant(FIXED, name, 3)
+        config["zero_optimization"]["stage3_prefetch_bucket_size"] = 8 * LAYER
+        with simulate() as device, coalescing():
+            run = train(config, model, expect_fix=True)
+        assert sum(operation.name.endswith("coalesced") for operation in device.timeline.operations) > 4
+        assert_same(run, train(on_stock(config, overlap_comm=False), model))
+
+    def test_a_coalesced_gather_is_flagged_without_its_fence(self):
+        config = make_config(3, {"stage3_prefetch_bucket_size": 8 * LAYER})
+        unfenced = without_fence("wait_event", "weight_gather.wait")
+        with pytest.raises(RaceError, match="all_gather_into_tensor_coalesced"), simulate(), coalescing(), unfenced:
+            train(config, {"bias": False, "hidden": (WIDTH,) * 4})
 
     @pytest.mark.parametrize(("name", "stage"), cases(SCENARIOS))
     def test_scenario(self, name, stage):

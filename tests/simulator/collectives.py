@@ -18,13 +18,21 @@ WRITTEN = {
     "reduce": ["tensor"],
     "broadcast": ["tensor"],
     "all_gather": ["tensor_list"],
-    "all_gather_into_tensor": ["output_tensor"],
     "reduce_scatter": ["output"],
-    "reduce_scatter_tensor": ["output_tensor"],
     "all_to_all_single": ["output"],
     "barrier": [],
 }
 POSITIONAL = ("tensor", "op", "group", "async_op")  # deepspeed.comm passes only all_reduce's arguments by position
+# torch's own functions, which the backend's methods and ZeRO-3's shortcuts both call -> (its name here, its arguments)
+DIRECT = {
+    "all_gather_function": ("all_gather_into_tensor", ("output_tensor", "input_tensor")),
+    "reduce_scatter_function": ("reduce_scatter_tensor", ("output", "input")),
+}
+COALESCED = next(
+    name
+    for name in ("all_gather_single_coalesced", "allgather_into_tensor_coalesced")
+    if hasattr(torch.distributed.ProcessGroup, name)
+)
 
 
 class Work:
@@ -51,11 +59,9 @@ def collective_patches(timeline, memory, kernels):
     backend = deepspeed.comm.comm.cdb
     group_streams = {}
 
-    def simulated(name):
-        real = getattr(backend, name)
-
+    def simulated(name, real, written, positional=POSITIONAL):
         def collective(*args, **kwargs):
-            values = dict(zip(POSITIONAL, args, strict=False)) | kwargs
+            values = dict(zip(positional, args, strict=False)) | kwargs
             stream = caller = timeline.current
             if values.get("async_op"):
                 group = values.get("group")
@@ -64,11 +70,11 @@ def collective_patches(timeline, memory, kernels):
                 )
                 stream.follow(caller.clock)
             with kernels.unwatched():
-                _run_on_copies(real, values, WRITTEN[name])
+                _run_on_copies(real, values, written)
             operation = stream.issue(name)
             for argument, value in values.items():
                 for tensor in tensors_in(value):
-                    memory.access(tensor, argument in WRITTEN[name], operation)
+                    memory.access(tensor, argument in written, operation)
             if values.get("async_op"):
                 return Work(timeline, operation, tensors_in(list(values.values())))
             if name == "barrier":
@@ -77,4 +83,19 @@ def collective_patches(timeline, memory, kernels):
 
         return collective
 
-    return [mock.patch.object(backend, name, simulated(name)) for name in WRITTEN]
+    real_coalesced = getattr(torch.distributed.ProcessGroup, COALESCED)
+
+    def finished_coalesced(group, outputs, shards, options, async_op):
+        real_coalesced(group, outputs, shards, options).wait()
+
+    def coalesced(group, outputs, shards, options):
+        collective = simulated("all_gather_into_tensor_coalesced", finished_coalesced, ["outputs"])
+        return collective(group=group, outputs=outputs, shards=shards, options=options, async_op=options.asyncOp)
+
+    stand_ins = {name: simulated(name, getattr(backend, name), written) for name, written in WRITTEN.items()}
+    for function, (name, arguments) in DIRECT.items():
+        stand_ins[function] = simulated(name, getattr(backend, function), arguments[:1], arguments)
+    return [
+        mock.patch.multiple(backend, **stand_ins),
+        mock.patch.object(torch.distributed.ProcessGroup, COALESCED, coalesced),
+    ]

@@ -38,7 +38,7 @@ class Kernels(TorchDispatchMode):
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__
         if func.namespace == "c10d":
-            raise NotImplementedError(f"the simulator sees collectives only through deepspeed.comm, not {name}")
+            raise NotImplementedError(f"the simulator doesn't know this way to the collective {name}")
         values = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         accesses = [
             (tensor, bool(argument.alias_info and argument.alias_info.is_write))

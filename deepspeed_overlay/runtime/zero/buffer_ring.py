@@ -55,8 +55,13 @@ class BufferRing:
         self._launched: deque[Slot] = deque()
         self._loans: deque[_Loan] = deque()
         self._retries_before_loans: int | None = None
+        self._lends = True
         self.budget = budget
         self.held_bytes = 0
+
+    def resize(self, numel: int, lends: bool) -> None:
+        """Call on a drained ring. Unless it ``lends``, it is plain double buffering."""
+        self._numel, self._slot_bytes, self._lends = numel, numel * self._dtype.itemsize, lends
 
     def take(self) -> Slot:
         """A slot to fill: an idle one, else a new one within the budget, else whichever comes free first."""
@@ -64,7 +69,7 @@ class BufferRing:
         if self._launched and self._launched[0].fence.query():
             return self._launched.popleft()
         if self._launched and self._owned >= self._max_owned:
-            while self.held_bytes + self._slot_bytes > self.budget:
+            while not self._lends or self.held_bytes + self._slot_bytes > self.budget:
                 if not self._loans or self._launched[0].launch_number < self._loans[0].launch_number:
                     return self._launched.popleft()
                 self._retire_oldest_loan()

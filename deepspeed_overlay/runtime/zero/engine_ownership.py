@@ -16,7 +16,7 @@ from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
 from .overlay_report import fix_applies, report
 from .stock_marks import remove_stock_marks, replace_stock_marks
-from .weak_links import Tether, weakly_bound
+from .weak_links import Tether, untie_closures, weakly_bound
 
 _LINKS_FROM_WEIGHTS = ("_z3_optimizer", "_zero_optimizer", "ds_z3_leaf_module")
 _METHODS_OF_WEIGHTS = (
@@ -69,6 +69,8 @@ def attach_ownership(engine: Any) -> None:
                 setattr(param, name, weakly_bound(method))
     if offload := _offload_of(engine):
         replace_stock_marks(offload)
+        for param in engine.module.parameters():
+            untie_closures(param)
 
 
 def tether_output_hooks(engine: Any, manager: Any) -> None:

@@ -5,9 +5,11 @@ The plan depends on the trace and the limits alone, never on timing, so every ra
 """
 
 import bisect
+import enum
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,11 +38,20 @@ class Limits:
     outlier_bytes: int  # a larger weight, such as an LM head, sets the peak: nothing is prefetched beside it
     max_live_numel: int
     max_reuse_numel: int
+    stock_prefetch_numel: int = 0
 
     @property
     def launch_bytes(self) -> int:
         """Weights that start together share a launch up to this size. A module waits for all of its launch."""
         return min(self.prefetch_bytes // 2, _BATCHES_TO_A_LAUNCH * self.batch_bytes)
+
+
+class Reuse(enum.Enum):
+    """Who keeps a weight that its module has finished with."""
+
+    PLANNED = enum.auto()
+    ON_STOCK = enum.auto()
+    NONE = enum.auto()
 
 
 class _Gather(NamedTuple):
@@ -59,24 +70,35 @@ def auto_prefetch_bytes(module_bytes: Sequence[int]) -> int:
     return _TYPICAL_MODULES_AHEAD * sizes[bisect.bisect_left(running, running[-1] / 2)] if sizes else 0
 
 
+def _moved_before(steps: Sequence[Step], size: Callable[[Weight], int]) -> list[int]:
+    return [0, *itertools.accumulate(sum(size(w) for w in step.weights if not w.persistent) for step in steps)]
+
+
 class GatherPlan:
     def __init__(self, steps: Sequence[Step], limits: Limits) -> None:
         self._uses: dict[int, list[int]] = defaultdict(list)
         self._kept: set[tuple[int, int]] = set()  # (weight id, step) of each use that the next use reuses
+        self._numel_before = _moved_before(steps, lambda weight: weight.numel)
+        # Stock's prefetch also keeps whatever it reaches, which in a small model is everything.
+        whole = sum(weight.numel for weight in {weight for step in steps for weight in step.weights})
+        fits = whole <= min(limits.max_live_numel, max(limits.max_reuse_numel, limits.stock_prefetch_numel))
+        self._stock_distance = math.inf if fits else limits.max_reuse_numel
         self.prefetch = self._schedule(steps, self._find_gathers(steps, limits), limits)
         """For each step, the ids of the weights to start gathering before its module runs."""
 
-    def keeps(self, weight_id: int, steps_done: int) -> bool:
-        """Whether a weight that its module has finished with stays gathered for its next use."""
+    def reuse(self, weight_id: int, steps_done: int) -> Reuse:
         uses = self._uses.get(weight_id, [])
         done = bisect.bisect_left(uses, steps_done)
-        return done > 0 and (weight_id, uses[done - 1]) in self._kept
+        if not 0 < done < len(uses):
+            return Reuse.NONE
+        if (weight_id, uses[done - 1]) in self._kept:
+            return Reuse.PLANNED
+        distance = self._numel_before[uses[done]] - self._numel_before[steps_done]
+        return Reuse.ON_STOCK if distance < self._stock_distance else Reuse.NONE
 
     def _find_gathers(self, steps: Sequence[Step], limits: Limits) -> list[_Gather]:
         """Decide which uses reuse a gathered weight. Returns the others, in order."""
-        moved = [[weight for weight in step.weights if not weight.persistent] for step in steps]
-        bytes_before = [0, *itertools.accumulate(sum(weight.nbytes for weight in step) for step in moved)]
-        numel_before = [0, *itertools.accumulate(sum(weight.numel for weight in step) for step in moved)]
+        bytes_before, numel_before = _moved_before(steps, lambda weight: weight.nbytes), self._numel_before
 
         def worth_keeping(last: int, now: int) -> bool:
             # A weight inside the prefetch distance would be gathered again at once. A recomputed one is about to

@@ -10,15 +10,19 @@ from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
 from . import upstream_state
+from .consensus import Consensus
 from .gather_plan import Limits, auto_prefetch_bytes
 from .gather_schedule import GatherSchedule
-from .host_shortcuts import shorten_linear
+from .gradient_release import GradientRelease
+from .hook_watch import HookWatch
+from .lean_linear import shorten_linear
+from .lost_gains import report_lost_gains
 from .module_hooks import ModuleHooks
 from .overlay_report import fix_applies, report
 from .rank_agreement import state_terms
 from .released_reads import explain_uncaught_errors
-from .stream_events import BATCH_BYTES_PER_RANK
-from .weight_gather import gathered_bytes
+from .stream_events import BATCH_BYTES_PER_RANK, communication_stream
+from .weight_gather import WeightGatherer, gathered_bytes
 
 
 def attach_gather_schedule(engine: Any, optimizer: Any) -> None:
@@ -46,20 +50,43 @@ def attach_gather_schedule(engine: Any, optimizer: Any) -> None:
     coordinator = offload.param_coordinator
     if fix_applies(engine, optimizer, "event_release", obstacles):
         limits = _limits(engine, offload)
-        schedule = GatherSchedule(limits)
-        state_terms(engine, "event_release", **vars(limits), coalesced=schedule.coalesces)
-        coordinator.module_hooks = ModuleHooks(schedule)
+        gatherer = WeightGatherer(limits.batch_bytes, limits.launch_bytes)
+        state_terms(engine, "event_release", **vars(limits), coalesced=gatherer.coalesces)
+        consensus = Consensus(params[0].ds_process_group)
+        gradients = _attach_gradient_release(engine, optimizer, limits, consensus) if trains else None
+        schedule = GatherSchedule(offload.module, limits, gatherer, consensus, gradients)
+        coordinator.module_hooks = ModuleHooks(offload.module, schedule, gradients)
         for handle in (*offload.forward_hooks, *offload.backward_hooks):
             handle.remove()
         offload.forward_hooks, offload.backward_hooks = coordinator.module_hooks.register(offload.module), []
         shorten_linear()
         explain_uncaught_errors()
         report(engine, f"event_release is on, prefetching {limits.prefetch_bytes / 1e6:,.0f} MB ahead")
+        report_lost_gains(engine)
     else:
         has_streams = (
             not get_accelerator().resolves_data_dependency() and not get_accelerator().is_synchronized_device()
         )
         coordinator.fences_shard_writes = engine._config.zero_overlay.event_release and has_streams
+
+
+def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits, consensus: Consensus) -> GradientRelease:
+    """Goes with the gather schedule: each lets the host run ahead, which the other's stock form can't bound."""
+    budget = engine._config.zero_overlay.reduce_budget
+    optimizer.hook_watch = HookWatch(engine, optimizer, consensus)
+    gradients = optimizer.gradient_release = GradientRelease(
+        optimizer,
+        optimizer.hook_watch,
+        limits.prefetch_bytes if budget is None else budget,
+        limits.outlier_bytes,
+        upstream_state.knows_boundaries(engine),
+    )
+    state_terms(engine, "its gradients", reduce_bucket_size=optimizer.reduce_bucket_size)
+    if engine.zero_overlap_comm() and optimizer.reduce_and_partition_stream is not None:
+        optimizer.reduce_and_partition_stream = communication_stream()
+    for bucket in optimizer.ipg_buckets.values():
+        bucket.buffer = None
+    return gradients
 
 
 def _block_bytes(model: Any) -> int:
@@ -96,4 +123,5 @@ def _limits(engine: Any, offload: Any) -> Limits:
         max(prefetch_bytes, typical_bytes),
         offload._max_available_parameters_in_numel,
         offload._max_reuse_distance_in_numel,
+        offload._prefetch_bucket_sz,
     )

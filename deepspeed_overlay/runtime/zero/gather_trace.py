@@ -4,12 +4,12 @@
 A pass runs from one call of the whole model to the next. One that stops early, as evaluation does, still matches.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from deepspeed.runtime.zero.utils import assert_ints_same_as_other_ranks
 
-from .gather_plan import GatherPlan, Limits, Step, Weight
+from .gather_plan import GatherPlan, Limits, Reuse, Step, Weight
 from .weight_gather import gathered_bytes
 
 _LONGEST_TRACE = 200_000  # a script that calls only submodules never ends its pass
@@ -26,9 +26,19 @@ class GatherTrace:
         self._plan = GatherPlan([], limits)
         self.on_plan = True
 
-    def begin_pass(self) -> None:
-        """If the last pass left the plan, it becomes the plan."""
-        if not self.on_plan and len(self._uses) < _LONGEST_TRACE:
+    @property
+    def step(self) -> int:
+        return len(self._uses)
+
+    def needs_only(self, condition: Callable[[Any], bool]) -> bool:
+        """Whether there is a plan, and all of its weights meet ``condition``."""
+        params = (self._params[ds_id] for ids, _ in self._planned_uses for ds_id in ids)
+        return bool(self._planned_uses) and all(map(condition, params))
+
+    def begin_pass(self) -> bool:
+        """If the last pass left the plan, it becomes the plan, which takes every rank. Returns whether it did."""
+        replans = not self.on_plan and len(self._uses) < _LONGEST_TRACE
+        if replans:
             assert_ints_same_as_other_ranks([ds_id for ids, _ in self._uses for ds_id in ids])
             weights = {
                 ds_id: Weight(ds_id, param.ds_numel, gathered_bytes(param), param.ds_persist)
@@ -37,6 +47,7 @@ class GatherTrace:
             steps = [Step([weights[ds_id] for ds_id in ids], recompute) for ids, recompute in self._uses]
             self._plan, self._planned_uses = GatherPlan(steps, self._limits), self._uses
         self._uses, self.on_plan = [], True
+        return replans
 
     def advance(self, params: Sequence[Any], recompute: bool) -> list[Any]:
         """Note that a module needs ``params``. Returns the parameters to prefetch now."""
@@ -50,6 +61,8 @@ class GatherTrace:
         self._params.update(zip(use[0], params, strict=True))
         return []
 
-    def keeps(self, param: Any) -> bool:
-        """Whether the plan wants ``param`` to stay gathered for its next use."""
-        return self.on_plan and self._plan.keeps(param.ds_id, len(self._uses))
+    def reuse(self, param: Any) -> Reuse:
+        """With no plan to follow even a persistent weight is released, as on stock."""
+        if not self.on_plan:
+            return Reuse.NONE
+        return Reuse.PLANNED if param.ds_persist else self._plan.reuse(param.ds_id, len(self._uses))

@@ -9,8 +9,7 @@ Note [Same order]
     step then compares a digest of what was sent, so that ranks that still disagree stop before they update a weight.
 """
 
-import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -20,13 +19,13 @@ from deepspeed.runtime.zero.utils import assert_ints_same_as_other_ranks
 
 from . import upstream_state
 from .gradient_sums import add_to_sums
+from .hook_watch import HookWatch
 from .host_shortcuts import reduce_scatter
-from .rank_agreement import state_terms
 from .release_queue import ReleaseQueue
+from .saved_views import has_views
 from .stream_events import (
     BATCH_BYTES_PER_RANK,
     Stream,
-    communication_stream,
     current_stream,
     record_event,
     switched_to,
@@ -34,84 +33,102 @@ from .stream_events import (
 
 
 class GradientRelease:
-    def __init__(self, optimizer: Any, budget: int, block_bytes: int, knows_boundaries: bool) -> None:
+    def __init__(
+        self, optimizer: Any, hooks: HookWatch, budget: int, block_bytes: int, knows_boundaries: bool
+    ) -> None:
+        self.hooks = hooks
+        self._optimizer = optimizer
         # A batch is copied, so it stays well under one block of the model.
         batch_bytes = min(BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group), block_bytes // 2)
         self._batch_numel = min(
             optimizer.reduce_bucket_size, batch_bytes // optimizer.communication_data_type.itemsize
         )
-        self._arrived: list[tuple[Any, Stream]] = []
+        self._arrived: dict[int, tuple[Any, set[Stream]]] = {}  # by ds_id, with the streams that produced them
+        self._left_for_hooks: Counter[torch.dtype] = Counter()  # the elements that stock would have in each bucket
         self._producers: dict[torch.dtype, set[Stream]] = defaultdict(set)
         self._digest = 0
         self._knows_boundaries = knows_boundaries  # else any backward may be the last before a step
-        self.queue = ReleaseQueue(budget)
+        self._queue = ReleaseQueue(budget)
 
     def add(self, param: Any) -> None:
         """Take the gradient that the current stream has just produced."""
         if param.grad is not None and getattr(param, "ds_grad_is_ready", True):
-            self._arrived.append((param, current_stream()))
+            if self.hooks.gradient_arrived():
+                self._leave_for_hooks(param)
+            self._arrived.setdefault(param.ds_id, (param, set()))[1].add(current_stream())
 
-    def send_arrived(self, optimizer: Any) -> None:
+    def at_module_edge(self) -> None:
         """See Note [Same order]."""
-        if not self._arrived:
-            return
-        producers: dict[int, set[Stream]] = defaultdict(set)
-        params = {}
-        while self._arrived:
-            param, producer = self._arrived.pop()
-            params[param.ds_id] = param
-            producers[param.ds_id].add(producer)
-        for ds_id in sorted(params):
-            if params[ds_id].grad is not None:  # else zero_grad() has followed a backward that raised
-                self._send(optimizer, params[ds_id], producers[ds_id])
+        if self._arrived and not self.hooks.on:
+            self._send_arrived(sorted(self._arrived))
 
-    def send_the_rest(self, optimizer: Any, comm_dtype: torch.dtype) -> None:
-        # A leaf module's weights have no hooks of their own, and one that is tied can get more after the leaf's.
-        for params in optimizer.leaf_parameters.values():
-            for param in params:
-                self.add(param)
-        self.send_arrived(optimizer)
-        self._flush(optimizer, comm_dtype)
+    def send_the_rest(self, comm_dtype: torch.dtype) -> None:
+        self._send_arrived(sorted(self._arrived))
+        self._flush(comm_dtype)
+        if (stream := self._optimizer.reduce_and_partition_stream) is not None:
+            stream.wait_stream(current_stream())  # DeepSpeed zeroes the sums that got nothing, and that may be all
 
-    def finish(self, optimizer: Any) -> None:
+    def drain(self) -> None:
+        self._queue.drain()
+
+    def finish(self) -> None:
         """Ends a backward. See Note [Same order]."""
-        self.queue.drain()
-        if upstream_state.at_boundary(optimizer) or not self._knows_boundaries:
+        self._queue.drain()
+        self._left_for_hooks.clear()
+        if upstream_state.at_boundary(self._optimizer) or not self._knows_boundaries:
             extremes = torch.tensor([self._digest, -self._digest], device=get_accelerator().current_device_name())
             self._digest = 0
-            dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=optimizer.dp_process_group)
+            dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=self._optimizer.dp_process_group)
             if extremes.sum().item():
                 raise RuntimeError(
                     "The ranks produced their ZeRO-3 gradients in different orders. Make the module that picks "
-                    "weights by its data a leaf module, or set zero_overlay.event_release to false."
+                    "weights by its data a leaf module, with deepspeed.utils.set_z3_leaf_modules(model, [ItsClass])."
                 )
 
-    def _send(self, optimizer: Any, param: Any, producers: set[Stream]) -> None:
-        comm_dtype = optimizer.get_param_comm_dtype(param)
+    def _leave_for_hooks(self, param: Any) -> None:
+        """As on stock, gradients stay until the next one doesn't fit in the user's bucket."""
+        dtype_of = self._optimizer.get_param_comm_dtype
+        comm_dtype = dtype_of(param)
+        if self._left_for_hooks[comm_dtype] + param.ds_numel > self._optimizer.reduce_bucket_size:
+            others = (other for other, _ in self._arrived.values() if other is not param)
+            self._send_arrived(sorted(other.ds_id for other in others if dtype_of(other) is comm_dtype))
+            self._flush(comm_dtype)
+            del self._left_for_hooks[comm_dtype]
+        self._left_for_hooks[comm_dtype] += param.ds_numel
+        if has_views(param.grad):  # a hook may write to it, and it may be an activation's gradient too
+            param.grad.data = param.grad.detach().clone()
+
+    def _send_arrived(self, ds_ids: list[int]) -> None:
+        for param, producers in [self._arrived.pop(ds_id) for ds_id in ds_ids]:
+            if param.grad is not None:  # else zero_grad() has followed a backward that raised
+                self._send(param, producers)
+
+    def _send(self, param: Any, producers: set[Stream]) -> None:
+        comm_dtype = self._optimizer.get_param_comm_dtype(param)
         if param.ds_numel >= self._batch_numel:
-            self._reduce(optimizer, [param], comm_dtype, producers)
+            self._reduce([param], comm_dtype, producers)
             return
-        bucket = optimizer.ipg_buckets[comm_dtype]
+        bucket = self._optimizer.ipg_buckets[comm_dtype]
         if bucket.params and bucket.params[0].ds_process_group is not param.ds_process_group:
-            self._flush(optimizer, comm_dtype)
+            self._flush(comm_dtype)
         self._producers[comm_dtype] |= producers
         bucket.params.append(param)
         bucket.elements += param.ds_numel
         if bucket.elements >= self._batch_numel:
-            self._flush(optimizer, comm_dtype)
+            self._flush(comm_dtype)
 
-    def _flush(self, optimizer: Any, comm_dtype: torch.dtype) -> None:
-        bucket = optimizer.ipg_buckets[comm_dtype]
+    def _flush(self, comm_dtype: torch.dtype) -> None:
+        bucket = self._optimizer.ipg_buckets[comm_dtype]
         # A weight is listed twice if two checkpointed segments share it, and has no gradient after zero_grad().
         by_id = {param.ds_id: param for param in bucket.params if param.grad is not None}
         bucket.clear_params()
         producers = self._producers.pop(comm_dtype, set())
         if by_id:
-            self._reduce(optimizer, [by_id[ds_id] for ds_id in sorted(by_id)], comm_dtype, producers)
+            self._reduce([by_id[ds_id] for ds_id in sorted(by_id)], comm_dtype, producers)
 
     @torch.no_grad()
-    def _reduce(self, optimizer: Any, params: list[Any], comm_dtype: torch.dtype, producers: set[Stream]) -> None:
-        gradients = [param.grad for param in params]
+    def _reduce(self, params: list[Any], comm_dtype: torch.dtype, producers: set[Stream]) -> None:
+        optimizer, gradients = self._optimizer, [param.grad for param in params]
         for param, gradient in zip(params, gradients, strict=True):
             if gradient.numel() != param.ds_numel:
                 raise RuntimeError(f"{param.ds_summary()} has a gradient of {gradient.numel()} elements")
@@ -133,7 +150,7 @@ class GradientRelease:
                 add_to_sums(optimizer, params, partitions)
         finally:
             if stream is not None:
-                self.queue.push(gradients, frozenset(producers), record_event(stream))
+                self._queue.push(gradients, frozenset(producers), record_event(stream))
 
 
 def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: Any) -> list[torch.Tensor]:
@@ -170,24 +187,3 @@ def _padded(gradient: torch.Tensor, ranks: int) -> torch.Tensor:
 
 def _as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)  # to() is slow even when it does nothing
-
-
-def attach_gradient_release(engine: Any, optimizer: Any) -> None:
-    """Goes with the gather schedule: each lets the host run ahead, which the other's stock form can't bound."""
-    offload = getattr(optimizer, "parameter_offload", None)
-    if offload is None or offload.param_coordinator.module_hooks is None:
-        return
-    hooks = offload.param_coordinator.module_hooks
-    schedule = hooks.schedule
-    budget = engine._config.zero_overlay.reduce_budget
-    budget = schedule.limits.prefetch_bytes if budget is None else budget
-    optimizer.gradient_release = GradientRelease(
-        optimizer, budget, schedule.limits.outlier_bytes, upstream_state.knows_boundaries(engine)
-    )
-    state_terms(engine, "its gradients", reduce_bucket_size=optimizer.reduce_bucket_size)
-    schedule.before_outlier = optimizer.gradient_release.queue.drain  # its gradient is about to set the peak
-    hooks.at_module_edge = functools.partial(optimizer.gradient_release.send_arrived, optimizer)
-    if engine.zero_overlap_comm() and optimizer.reduce_and_partition_stream is not None:
-        optimizer.reduce_and_partition_stream = communication_stream()
-    for bucket in optimizer.ipg_buckets.values():
-        bucket.buffer = None

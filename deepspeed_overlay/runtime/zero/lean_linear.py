@@ -13,9 +13,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
 from torch.nn.modules import module as every_module
 
 from .saved_views import gathered_for_one_node, is_released
+from .weight_states import is_scheduled
 
 _Gradients = tuple[torch.Tensor | None, ...]
 
@@ -42,6 +44,22 @@ class _LeanLinear(torch.autograd.Function):
 
 lean_linear = super(torch.autograd.Function, _LeanLinear).apply
 _Node = _LeanLinear._backward_cls
+
+
+def shorten_linear() -> None:
+    """Sends the usual case to ``lean_linear``, and the rest straight to C++ unless torch.func needs the detour."""
+    torch._dynamo.eval_frame.skip_code(_apply.__code__)  # torch.compile fails on it, and skips torch's own too
+    LinearFunctionForZeroStage3.apply = classmethod(_apply)
+
+
+def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or torch._C._are_functorch_transforms_active():
+        return super(LinearFunctionForZeroStage3, function).apply(*args, **kwargs)
+    x, weight, *bias = args
+    usual = is_scheduled(weight) and weight.dim() == 2 and type(x) is torch.Tensor and x.dim() > 1
+    if usual and function is LinearFunctionForZeroStage3 and not torch._C._is_any_autocast_enabled():
+        return lean_linear(x, weight, *bias or [None])
+    return super(torch.autograd.Function, function).apply(*args)
 
 
 def is_plain_linear(module: Any) -> bool:

@@ -11,7 +11,6 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,8 +20,10 @@ from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from deepspeed.utils import z3_leaf_module
 
 from .backward_marks import mark
-from .forward_edits import ForwardEdits
+from .forward_edits import Before, ForwardEdits
 from .gather_schedule import GatherSchedule
+from .gradient_release import GradientRelease
+from .hook_watch import discount_hooks
 from .lean_linear import call_back_from_linear, is_plain_linear
 from .released_reads import explain
 from .saved_views import has_views, unpin_saved_views
@@ -33,7 +34,7 @@ _users = itertools.count(-1, -1)  # for ds_active_sub_modules, where DeepSpeed p
 class _Call:
     """One call of a module. Its backward begins at any of its outputs, and ends at the last of its inputs."""
 
-    __slots__ = ("_hooks", "params", "user", "recompute", "first_node", "inputs", "inputs_left", "norms", "linear")
+    __slots__ = ("_hooks", "params", "user", "recompute", "first_node", "inputs", "inputs_left", "befores", "linear")
 
     def __init__(self, hooks: "ModuleHooks", module: Any) -> None:
         self._hooks = weakref.ref(hooks)  # the graph holds this call, and may outlive the model
@@ -43,7 +44,7 @@ class _Call:
         self.recompute = _in_backward()
         self.first_node = torch.autograd._get_sequence_nr()
         self.inputs = self.inputs_left = 0
-        self.norms: list[tuple[Any, torch.Tensor]] = []
+        self.befores: list[Before] = []
 
     @property
     def hooks(self) -> "ModuleHooks":
@@ -97,17 +98,18 @@ class _Call:
 
 
 class ModuleHooks:
-    def __init__(self, schedule: GatherSchedule) -> None:
+    def __init__(self, model: Any, schedule: GatherSchedule, gradients: GradientRelease | None) -> None:
         self.schedule = schedule
+        self._model = model  # whoever keeps a part of the model keeps the engine that gathers for it
+        self._gradients = gradients
         self.in_backward: dict[_Call, None] = {}
         self.lock = threading.RLock()  # autograd has a thread per device
-        self.at_module_edge: Callable[[], None] = lambda: None  # called where a module's backward begins or ends
         self._in_forward: list[tuple[Any, _Call]] = []
-        self._edits = ForwardEdits()
+        self._edits = ForwardEdits(schedule)
+        self._trains_in_eval_mode = False
 
     def register(self, root: Any) -> list[Any]:
         """Hook ``root`` and the modules under it. Returns the handles."""
-        self._root = root  # whoever keeps a part of the model keeps the engine that gathers for it
         before, after = torch.compiler.disable(self._before), torch.compiler.disable(self._after)
         handles, seen, todo = [], set(), [root]
         while todo:
@@ -122,15 +124,33 @@ class ModuleHooks:
     def begin_pass(self) -> None:
         if not _in_backward():  # else checkpointing is recomputing the whole model
             self._forget_interrupted_calls()
-            self.end_backward()
-            self.schedule.begin_pass()
+            self._end_calls_in_backward()
+            self._trains_in_eval_mode &= not self._model.training
+            in_training_mode = self._model.training or self._trains_in_eval_mode
+            self.schedule.begin_pass(evaluating=not (torch.is_grad_enabled() and in_training_mode))
+
+    def at_module_edge(self) -> None:
+        """A module's backward begins or ends."""
+        if self.schedule.evaluating:
+            self._trains_in_eval_mode = not self._model.training
+            self.schedule.begin_backward()
+        if self._gradients is not None:
+            self._gradients.at_module_edge()
 
     def end_backward(self) -> None:
+        self._end_calls_in_backward()
+        self.schedule.release_idle()
+
+    def release_all(self) -> None:
+        self._end_calls_in_backward()
+        self.schedule.forget_copies()
+
+    def _end_calls_in_backward(self) -> None:
         """Release for the calls whose inputs got no gradient, and for those of a backward that raised."""
         while self.in_backward:
             call, _ = self.in_backward.popitem()
             self.schedule.release(call.params, call.user)
-        self.schedule.release_idle()
+        self._edits.end_pass()
 
     def _forget_interrupted_calls(self) -> None:
         """No hook runs for a ``KeyboardInterrupt``. Calls that are still running stay: a model may call itself."""
@@ -144,12 +164,15 @@ class ModuleHooks:
 
     def _before(self, module: Any, args: tuple[Any, ...]) -> Any:
         call = _Call(self, module)
+        begins_no_pass = not self._in_forward and not call.recompute and module is not self._model
+        if begins_no_pass and self.schedule.watches_shards_of(module):
+            self.schedule.refresh(every_rank_comes=False)
         self._in_forward.append((module, call))
         parameter_offload.FWD_MODULE_STACK.append(module)  # where DeepSpeed registers the external weights it finds
         if call.params:
             self.schedule.acquire(call.params, call.user, call.recompute)
             if _may_unpin(call):
-                call.norms = self._edits.before(call.params)
+                call.befores = self._edits.before(module, call.params)
         if len(args) == 1 and type(args[0]) is torch.Tensor:  # the usual case, which needs no search
             return (call.mark_input(args[0]),)
         return apply_to_tensors_only(call.mark_input, args)
@@ -171,15 +194,19 @@ class ModuleHooks:
                 _pass_to_caller(module, param)
         if call.params:
             if _may_unpin(call):
-                self._edits.after(module, call.norms)
+                self._edits.after(call.befores)
                 pinned = [
                     p for p in call.params if not p.ds_persist and has_views(p) and p.ds_id not in self._edits.edited
                 ]
                 if pinned:
                     unpin_saved_views(pinned, outputs, call.first_node)
             self.schedule.release(call.params, call.user, call.recompute)
-        if not self._in_forward and not torch.is_grad_enabled() and not call.recompute:
-            self.schedule.release_idle()  # no backward follows
+        if module._backward_hooks:  # DeepSpeed's on a leaf module. For it torch hooks the inputs, and the outputs.
+            discount_hooks((call.inputs > 0 and torch.is_grad_enabled()) + any(t.requires_grad for t in outputs))
+        if not self._in_forward and not call.recompute:
+            if not torch.is_grad_enabled():
+                self.schedule.release_idle()  # no backward follows
+            self.schedule.watch_shards()
         return marked
 
 

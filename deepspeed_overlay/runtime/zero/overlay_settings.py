@@ -38,7 +38,8 @@ class OverlaySettings:
     def from_config(cls, config: Mapping[str, Any]) -> "OverlaySettings":
         if switched_off():
             return cls(reduce_ring=False, event_release=False, free_on_delete=False)
-        if BLOCK in (config.get("zero_optimization") or {}):
+        zero = config.get("zero_optimization")  # in the oldest configs, true or false
+        if isinstance(zero, Mapping) and BLOCK in zero:
             raise ValueError(f'"{BLOCK}" belongs at the top level of the config, beside "zero_optimization"')
         block = config.get(BLOCK)
         if block is None:

@@ -1,11 +1,13 @@
 """Seams in DeepSpeed's ``parameter_offload.py``. The logic is in ``module_hooks``."""
 
+from collections import OrderedDict
 from typing import Any
 
 from deepspeed.runtime.zero import parameter_offload
-from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload, ZeROOrderedDict
 
 from ...seams import Stock, around, replace_global
+from .early_reads import needs_no_gather
 from .weak_links import WeakStack
 
 _stack = WeakStack()
@@ -14,10 +16,15 @@ for _module in parameter_offload.FWD_MODULE_STACK:  # of engines made before ena
 replace_global(parameter_offload, "FWD_MODULE_STACK", _stack)
 
 
+@around(ZeROOrderedDict, "__getitem__")
+def look_up(stock: Stock, self: Any, key: str) -> Any:
+    return OrderedDict.__getitem__(self, key) if needs_no_gather(self, key) else stock(self, key)
+
+
 @around(DeepSpeedZeRoOffload, "destroy")
 def destroy(stock: Stock, self: Any) -> None:
     if self.param_coordinator.module_hooks is not None:
-        self.param_coordinator.module_hooks.end_backward()
+        self.param_coordinator.module_hooks.release_all()
     stock(self)
 
 

@@ -1,4 +1,4 @@
-"""Seams in DeepSpeed's ``partition_parameters.py``. The logic is in ``gather_schedule`` and ``engine_ownership``."""
+"""Seams in DeepSpeed's ``partition_parameters.py``. The logic is in ``weight_states`` and ``engine_ownership``."""
 
 from typing import Any
 
@@ -17,6 +17,6 @@ def initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
 
 @around(Init, "_partition_param")
 def _partition_param(stock: Stock, self: Any, param: Any, *args: Any, **kwargs: Any) -> None:
-    if getattr(param, "ds_gathered", None) is not None:
-        param.ds_gathered.disown(param)
+    if hasattr(param, "ds_residence"):
+        param.ds_residence.disown()
     stock(self, param, *args, **kwargs)

@@ -23,8 +23,14 @@ def reset_step(stock: Stock, self: Any) -> None:
 
 
 @around(Coordinator, "release_backward_leftovers")
-@around(Coordinator, "release_and_reset_all")
-def _ending_backward(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+def release_backward_leftovers(stock: Stock, self: Any) -> None:
     if self.module_hooks is not None:
         self.module_hooks.end_backward()
-    stock(self, *args, **kwargs)
+    stock(self)
+
+
+@around(Coordinator, "release_and_reset_all")
+def release_and_reset_all(stock: Stock, self: Any, module: Any) -> None:
+    if self.module_hooks is not None:
+        self.module_hooks.release_all()
+    stock(self, module)

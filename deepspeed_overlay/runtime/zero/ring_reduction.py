@@ -9,6 +9,10 @@ Note [Tail]
     Between the micro-batches of a ZeRO-2 step nothing reads the running sum. So it is added up on the reduction
     stream, and the last reductions run under the next forward. Wherever a reader could see a gradient, backward ends
     by waiting for that stream.
+
+Note [Buckets for hooks]
+    While the script has hooks that may look at gradients, they see what they would on stock. A bucket has the user's
+    size, and leaves when the next gradient doesn't fit. By then the bucket before it has been reduced.
 """
 
 import contextlib
@@ -22,22 +26,28 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from . import upstream_state
 from .buffer_ring import BufferRing, Slot
+from .consensus import Consensus
+from .hook_watch import HookWatch
+from .lost_gains import report_lost_gains
 from .overlay_report import fix_applies, report
 from .rank_agreement import state_terms
 from .slice_views import storage_address
 from .stream_events import BATCH_BYTES_PER_RANK, communication_stream
-from .tail_watch import TailWatch
+from .tail_watch import FixedTail, Tail, TailWatch
 
 _DEVICE_SHARE = 16  # the "auto" budget is this fraction of the device
 _BUCKET_BYTES = 128 * 2**20  # enough to fill a link; a larger bucket only leaves more to send when backward ends
 
 
 class RingReduction:
-    def __init__(self, optimizer: Any, budget: int) -> None:
-        numel = min(optimizer.reduce_bucket_size, sum(param.numel() for param in optimizer.param_dict.values()))
+    def __init__(self, optimizer: Any, ring: BufferRing, tail: Tail, hooks: HookWatch, user_bucket_size: int) -> None:
         dtype = optimizer._gradient_reduction_buffer_dtype()
-        self.ring = BufferRing(optimizer.reduction_stream, numel, dtype, 2 * len(optimizer.ipg_buckets), budget)
-        self.tail_watch: TailWatch | None = None  # without one, the whole budget may run under the next forward
+        self.ring = ring
+        self._tail = tail
+        self._hooks = hooks
+        self._bucket_sizes = {False: optimizer.reduce_bucket_size, True: user_bucket_size}
+        self._hooked = False  # Note [Buckets for hooks]
+        self._has_reduced = False
         self._filling: dict[torch.dtype, Slot] = {}
         self._no_buffer = torch.empty(0, dtype=dtype, device=get_accelerator().current_device_name())
         self._flushing = False
@@ -48,6 +58,9 @@ class RingReduction:
         gradient = optimizer.get_gradient_for_reduction(param)
         if param.numel() == 0 or gradient is None:
             return
+        self._has_reduced = True
+        if self._hooks.gradient_arrived() != self._hooked:
+            self._change_buckets(optimizer)
         comm_dtype = optimizer.get_param_comm_dtype(param)
         bucket = optimizer.ipg_buckets[comm_dtype]
         if bucket.elements and bucket.elements + param.numel() > optimizer.reduce_bucket_size:
@@ -64,9 +77,17 @@ class RingReduction:
             with contextlib.suppress(torch.cuda.OutOfMemoryError):  # then take that risk, as DeepSpeed does
                 gradient.data = gradient.detach().clone(memory_format=torch.contiguous_format)
 
+    def _change_buckets(self, optimizer: Any) -> None:
+        """See Note [Buckets for hooks]."""
+        optimizer.reduce_ipg_grads()
+        self.ring.drain()
+        self._hooked = not self._hooked
+        optimizer.reduce_bucket_size = self._bucket_sizes[self._hooked]
+        self.ring.resize(_slot_numel(optimizer), lends=not self._hooked)
+
     def flush_if_full(self, optimizer: Any, param: Any) -> None:
         comm_dtype = optimizer.get_param_comm_dtype(param)
-        if optimizer.ipg_buckets[comm_dtype].elements >= optimizer.reduce_bucket_size:
+        if optimizer.ipg_buckets[comm_dtype].elements >= optimizer.reduce_bucket_size and not self._hooked:
             optimizer.reduce_ipg_grads(comm_dtype)
 
     @contextlib.contextmanager
@@ -82,6 +103,8 @@ class RingReduction:
                 params = [optimizer.param_dict[param_id] for _, _, param_id in bucket.params]
                 addresses = {storage_address(gradient) for gradient in bucket.grads if optimizer.contiguous_gradients}
                 flushed[dtype] = (params, addresses, sum(gradient.nbytes for gradient in bucket.grads))
+        if self._hooked:
+            get_accelerator().current_stream().wait_stream(optimizer.reduction_stream)
         self._flushing = True
         try:
             with get_accelerator().stream(optimizer.reduction_stream):
@@ -89,7 +112,7 @@ class RingReduction:
         finally:
             self._flushing = False
             for dtype, (params, addresses, nbytes) in flushed.items():
-                for param in params:
+                for param in () if self._hooked and not optimizer.use_grad_accum_attribute else params:
                     # Nothing reads a gradient that was left behind, but it would keep a slot or a loan alive.
                     gradient = optimizer.get_gradient_for_reduction(param)
                     if gradient is not None and storage_address(gradient) in addresses:
@@ -109,8 +132,7 @@ class RingReduction:
             optimizer.reduction_stream.wait_stream(get_accelerator().current_stream())
             with get_accelerator().stream(optimizer.reduction_stream):
                 yield
-            allowance = self.tail_watch.allowance() if self.tail_watch else self.ring.budget
-            self.ring.carry_over(min(allowance, self.ring.budget))
+            self.ring.carry_over(min(self._tail.allowance(), self.ring.budget))
         else:
             self.wait_for_reductions(optimizer)
             yield
@@ -121,6 +143,9 @@ class RingReduction:
         if self._overflows and torch.stack(self._overflows).any().item():
             optimizer.local_overflow = True
         self._overflows.clear()
+        if self._has_reduced:  # so every rank comes
+            self._has_reduced = False
+            self._hooks.poll()
 
     def make_room_in_partition(self, optimizer: Any, param: Any, group: int | None) -> None:
         """Grow the partition a gradient at a time. All of it at the first small bucket would raise the peak."""
@@ -138,6 +163,10 @@ class RingReduction:
     def orders_offload_copies(self, optimizer: Any) -> bool:
         """Copies to and from pinned memory run in the reduction stream's order, so the host needn't wait for them."""
         return self._flushing and bool(optimizer.cpu_offload_pin_memory)
+
+
+def _slot_numel(optimizer: Any) -> int:
+    return int(min(optimizer.reduce_bucket_size, sum(param.numel() for param in optimizer.param_dict.values())))
 
 
 def _point_at(bucket: Any, buffer: torch.Tensor) -> None:
@@ -165,17 +194,34 @@ def attach_ring_reduction(engine: Any, optimizer: Any) -> None:
     }
     if not fix_applies(engine, optimizer, "reduce_ring", obstacles):
         return
-    element_size = optimizer._gradient_reduction_buffer_dtype().itemsize
-    budget = chosen_budget = engine._config.zero_overlay.reduce_budget
+    dtype = optimizer._gradient_reduction_buffer_dtype()
+    budget = engine._config.zero_overlay.reduce_budget
     if budget is None:
         budget = get_accelerator().total_memory(get_accelerator().current_device()) // _DEVICE_SHARE
-    user_bucket_bytes = optimizer.reduce_bucket_size * element_size
+    user_bucket_size = optimizer.reduce_bucket_size
     bucket_bytes = max(_BUCKET_BYTES, BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group))
-    optimizer.reduce_bucket_size = min(optimizer.reduce_bucket_size, bucket_bytes // element_size)
+    optimizer.reduce_bucket_size = min(user_bucket_size, bucket_bytes // dtype.itemsize)
     optimizer.reduction_stream = communication_stream()
-    optimizer.ring_reduction = RingReduction(optimizer, budget)
-    if chosen_budget is None and optimizer.partition_gradients and not optimizer.cpu_offload:
-        optimizer.ring_reduction.tail_watch = TailWatch(engine, optimizer.ring_reduction.ring, user_bucket_bytes)
+    ring = BufferRing(
+        optimizer.reduction_stream, _slot_numel(optimizer), dtype, 2 * len(optimizer.ipg_buckets), budget
+    )
+    tail = _tail(engine, optimizer, ring, user_bucket_size * dtype.itemsize)
+    optimizer.hook_watch = HookWatch(engine, optimizer, Consensus(optimizer.dp_process_group))
+    optimizer.ring_reduction = RingReduction(optimizer, ring, tail, optimizer.hook_watch, user_bucket_size)
     engine.tput_timer.sync_current_stream = True  # or it would wait for the tail
-    state_terms(engine, "reduce_ring", bucket_size=optimizer.reduce_bucket_size)
+    state_terms(engine, "reduce_ring", bucket_size=user_bucket_size)
     report(engine, f"reduce_ring is on, with up to {budget / 1e6:,.0f} MB of gradients in flight")
+    report_lost_gains(engine)
+
+
+def _tail(engine: Any, optimizer: Any, ring: BufferRing, user_bucket_bytes: int) -> Tail:
+    if not optimizer.partition_gradients or optimizer.cpu_offload:
+        return FixedTail(0)
+    # NCCL can deadlock when two communicators are busy at once and the ranks' devices start them in different orders.
+    others = engine.has_moe_layers or engine.mpu is not None or engine.sequence_parallel_size > 1
+    if others or any(isinstance(module, torch.nn.SyncBatchNorm) for module in engine.module.modules()):
+        report(engine, "gains less, because forward has collectives of its own, which no reduction may run beside")
+        return FixedTail(0)
+    if engine._config.zero_overlay.reduce_budget is not None:
+        return FixedTail(ring.budget)
+    return TailWatch(engine, ring, user_bucket_bytes)

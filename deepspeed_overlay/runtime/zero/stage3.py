@@ -1,4 +1,4 @@
-"""Seams in DeepSpeed's ``stage3.py``. The logic is in ``gradient_release`` and ``shard_fence``."""
+"""Seams in DeepSpeed's ``stage3.py``."""
 
 from typing import Any
 
@@ -6,7 +6,10 @@ import torch
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
 from ...seams import Stock, around, unset_by_default
+from .full_values import own_part, padded
+from .leaf_gradients import put_off_early_leaves, reduce_early_leaves
 from .shard_fence import wait_for_shard_writes
+from .shard_watch import note_shard_write
 
 unset_by_default(Stage3, "gradient_release")
 
@@ -24,17 +27,56 @@ def _flush_bucket(stock: Stock, self: Any, comm_dtype: torch.dtype) -> None:
     if self.gradient_release is None:
         stock(self, comm_dtype)
     else:
-        self.gradient_release.send_the_rest(self, comm_dtype)
+        self.gradient_release.send_the_rest(comm_dtype)
 
 
 @around(Stage3, "independent_gradient_partition_epilogue")
 def independent_gradient_partition_epilogue(stock: Stock, self: Any) -> None:
+    reduce_early_leaves(self)
     stock(self)
     if self.gradient_release is not None:
-        self.gradient_release.finish(self)
+        self.gradient_release.finish()
 
 
 @around(Stage3, "_post_step")
 def _post_step(stock: Stock, self: Any, timer_names: Any) -> None:
     wait_for_shard_writes(self._get_param_coordinator())
     stock(self, timer_names)
+    _watch_persistent_weights(self)
+
+
+@around(Stage3, "checkpoint_event_epilogue")
+def checkpoint_event_epilogue(stock: Stock, self: Any) -> None:
+    stock(self)
+    _watch_persistent_weights(self)
+
+
+def _watch_persistent_weights(self: Any) -> None:
+    if (hooks := self._get_param_coordinator().module_hooks) is not None:
+        hooks.schedule.watch_shards()
+
+
+@around(Stage3, "create_reduce_and_remove_grad_hooks")
+def create_reduce_and_remove_grad_hooks(stock: Stock, self: Any) -> None:
+    stock(self)
+    put_off_early_leaves(self)
+
+
+@around(Stage3, "set_fp32_grad_for_param")
+def set_fp32_grad_for_param(stock: Stock, self: Any, value: torch.Tensor, param: Any) -> None:
+    stock(self, padded(value, param), param)
+
+
+@around(Stage3, "update_fp32_grad_for_param_vectorized")
+def update_gradients(stock: Stock, self: Any, update_func: Stock, param_list: list[Any]) -> None:
+    stock(self, lambda gradient, param: padded(update_func(gradient, param), param), param_list)
+
+
+@around(Stage3, "set_full_hp_param")
+def set_full_hp_param(stock: Stock, self: Any, value: torch.Tensor, param: Any, optim_state_key: Any = None) -> None:
+    if value.numel() == param.ds_numel and param.padding_size():
+        self.set_local_hp_param(own_part(value, param), param, optim_state_key)
+    else:
+        stock(self, value, param, optim_state_key)
+    if optim_state_key is None:
+        note_shard_write(param)

@@ -2,7 +2,7 @@
 """Backward nodes for the ZeRO-3 engines that keep DeepSpeed's own module hooks.
 
 DeepSpeed makes two node classes per module. They hold the module, so every graph does, and they are never replaced, so
-a second engine runs backward on the first one's coordinator. These count calls in the same way, and hold nothing.
+a second engine runs backward on the first one's coordinator. These make the same calls, and hold nothing.
 """
 
 import types
@@ -18,12 +18,10 @@ class _Marks:
     def __init__(self, offload: Any, module: Any) -> None:
         self._offload = offload
         self._module = module
-        self._outputs_left = 0
         self._at_output = Tether(self, self._output_reached)
         self._at_input = Tether(self, self._input_done)
 
     def mark_output(self, tensor: torch.Tensor) -> Any:
-        self._outputs_left += 1
         return mark(tensor, self._at_output)
 
     def mark_input(self, tensor: torch.Tensor) -> Any:
@@ -31,9 +29,7 @@ class _Marks:
         return mark(tensor, self._at_input)
 
     def _output_reached(self) -> None:
-        if self._outputs_left > 0:
-            self._offload.pre_sub_module_backward_function(self._module)
-            self._outputs_left -= 1
+        self._offload.pre_sub_module_backward_function(self._module)
 
     def _input_done(self) -> None:
         self._module.ds_grads_remaining -= 1

@@ -8,12 +8,25 @@ The blocks have hooks only while the engine's forward runs with such a tail, so 
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from deepspeed.accelerator import get_accelerator
 
 from .buffer_ring import BufferRing
+from .hook_watch import discount_hooks
+
+
+class Tail(Protocol):
+    def allowance(self) -> int:
+        """The bytes that the backward now ending may leave in flight."""
+
+
+class FixedTail(NamedTuple):
+    nbytes: int
+
+    def allowance(self) -> int:
+        return self.nbytes
 
 
 class TailWatch:
@@ -32,7 +45,6 @@ class TailWatch:
             engine.register_forward_hook(self._end_forward, always_call=True)
 
     def allowance(self) -> int:
-        """The bytes that the backward now ending may leave in flight."""
         watched, self._saw_forward = self._saw_forward, False
         return self._ring.budget if watched and not _compiler_in_use() else self._floor
 
@@ -43,6 +55,7 @@ class TailWatch:
                 block.register_forward_pre_hook(functools.partial(self._before_block, block is self._blocks[-1]))
                 for block in self._blocks
             ]
+            discount_hooks(len(self._blocks))
 
     def _before_block(self, is_last: bool, *_: Any) -> None:
         if torch.compiler.is_compiling():

@@ -4,6 +4,7 @@
 from typing import Any
 
 CONTEXT_DEPTH = "_ds_z3_gathered_param_context_depth"
+HOOKS_PER_BACKWARD = 1  # that engine.backward() puts on the loss
 
 
 def at_boundary(optimizer: Any) -> bool:

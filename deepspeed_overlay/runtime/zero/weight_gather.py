@@ -32,10 +32,9 @@ _COALESCED_BYTES_PER_RANK = 256 * 2**10
 
 
 class GatheredWeight:
-    """The memory of one gathered weight, with the event after which it is filled."""
+    """The event after which a gathered weight is filled, and the streams that read it."""
 
     def __init__(self, tensor: torch.Tensor, home: Stream, filled: Event) -> None:
-        self.unclaimed: torch.Tensor | None = tensor
         self._filled = filled
         self._readers: set[Stream] = set()
         if filled is not None:
@@ -47,11 +46,6 @@ class GatheredWeight:
         if self._filled is not None and stream not in self._readers:
             stream.wait_event(self._filled)
             self._readers.add(stream)
-
-    def disown(self, param: Any) -> None:
-        """Stop being the copy of ``param``, and let the current stream write the shard that the gather read."""
-        self.wait(get_accelerator().current_stream())
-        param.ds_gathered = None
 
 
 def _hand_back(home: Stream, filled: Event, readers: set[Stream]) -> None:
@@ -74,13 +68,10 @@ class WeightGatherer:
         self._coalesced_bytes = _COALESCED_BYTES_PER_RANK * dist.get_world_size()
         self.coalesces = can_coalesce(self._device)
 
-    def start(self, params: Sequence[Any], home: Stream) -> Iterator[tuple[Any, GatheredWeight]]:
+    def start(self, params: Sequence[Any], home: Stream) -> Iterator[tuple[Any, torch.Tensor, GatheredWeight]]:
         """Start to gather ``params``, which every rank gives in the same order. ``home`` is the current stream."""
         batches = [params] if len(params) == 1 else self._batches(params)
-        memory = [
-            [torch.empty(p.ds_numel_aligned, dtype=p.ds_tensor.dtype, device=self._device) for p in batch]
-            for batch in batches
-        ]
+        memory = self._allocate(batches)
         if self._stream is not None:
             self._stream.wait_stream(home)  # Note [Home stream]
         for batch, outputs in zip(batches, memory, strict=True):
@@ -89,7 +80,16 @@ class WeightGatherer:
             filled = None if self._stream is None else record_event(self._stream)
             for param, output in zip(batch, outputs, strict=True):
                 unpadded = output if param.ds_numel == param.ds_numel_aligned else output[: param.ds_numel]
-                yield param, GatheredWeight(unpadded.view(size=param.ds_shape), home, filled)
+                yield param, unpadded.view(size=param.ds_shape), GatheredWeight(output, home, filled)
+
+    def _allocate(self, batches: Sequence[Sequence[Any]]) -> list[list[torch.Tensor]]:
+        if torch.is_inference_mode_enabled():  # a weight may stay for training, which can't save such a tensor
+            with torch.inference_mode(False):
+                return self._allocate(batches)
+        return [
+            [torch.empty(p.ds_numel_aligned, dtype=p.ds_tensor.dtype, device=self._device) for p in batch]
+            for batch in batches
+        ]
 
     def _batches(self, params: Sequence[Any]) -> list[list[Any]]:
         """Large weights alone and small ones together, in the order in which they are first needed."""

@@ -1,6 +1,8 @@
-"""What saves ZeRO-3 host time. The simulator and `late_collectives` switch off calls that bypass `deepspeed.comm`."""
+"""What saves ZeRO-3 host time."""
 
+import contextlib
 import functools
+import io
 from unittest import mock
 
 import deepspeed
@@ -17,6 +19,7 @@ from harness.scenarios import with_block
 from harness.subject import mechanism
 from harness.training import assert_same, engine_for, forward_backward, make_config, on_stock, train
 from harness.variants import AUTOCAST
+from simulator.collectives import COALESCED
 
 WIDE = {"hidden": (4097, 8, 4096, 4096)}  # 512 KiB to a weight, with and without padding, among small ones
 PREFETCH = {"stage3_prefetch_bucket_size": 2**20}
@@ -60,10 +63,10 @@ class TestShortcuts(DistributedTest):
         ):
             weights, stream = list(engine.module.parameters()), get_accelerator().current_stream()
             started = list(gathers.WeightGatherer(1024, launch_mib * 2**20).start(weights, stream))
-            for weight, gathered in started:
+            for weight, tensor, gathered in started:
                 gathered.wait(stream)
                 with deepspeed.zero.GatheredParameters(weight):
-                    assert torch.equal(gathered.unclaimed, weight)
+                    assert torch.equal(tensor, weight)
         assert len(started) == len(weights)
         assert [len(call.args[0]) for call in launch.call_args_list] == expected
 
@@ -77,6 +80,19 @@ class TestShortcuts(DistributedTest):
             weights = list(engine.module.parameters())
             list(gathers.WeightGatherer(1024, 2**21).start(weights, get_accelerator().current_stream()))
         assert [call.args[0].numel() for call in launch.call_args_list] == [weight.ds_numel for weight in weights]
+
+    def test_a_backend_that_cannot_coalesce(self):
+        """As the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL puts around it, in torch 2.8 to 2.11."""
+        config, refusal = make_config(3, PREFETCH), RuntimeError("Backend nccl does not support it")
+        with (
+            mock.patch.object(mechanism("host_shortcuts"), "_coalesces", {}),
+            mock.patch.object(torch.distributed.ProcessGroup, COALESCED, side_effect=refusal) as launch,
+            contextlib.redirect_stdout(io.StringIO()) as log,
+        ):
+            run = train(config, WIDE, expect_fix=True)
+        assert launch.call_count == 1
+        assert ("weight by weight" in log.getvalue()) == (deepspeed.comm.get_rank() == 0)
+        assert_same(run, train(on_stock(config, overlap_comm=False), WIDE))
 
     def test_complex_weights(self):
         config, model = make_config(3, PREFETCH), with_block(Spectral)
@@ -119,7 +135,7 @@ class TestShortcuts(DistributedTest):
         def linear(x):
             return LinearFunctionForZeroStage3.apply(x, x, None)
 
-        mechanism("host_shortcuts").shorten_linear()
+        mechanism("lean_linear").shorten_linear()
         x = torch.randn(4, 4, requires_grad=True)
         with torch.compiler.set_stance("default"):
             product = torch.compile(lambda x: linear(x), backend="aot_eager")(x)
