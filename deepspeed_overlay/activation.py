@@ -6,19 +6,20 @@ import importlib.util
 import os
 import re
 import sys
-from typing import Any
 
 from . import UnsupportedDeepSpeedError, seams
-from .releases.tested import DIGESTS
-from .runtime.zero.overlay_settings import switched_off
+from .compat.tested import DIGESTS
+from .fixes.common.settings import switched_off
 
 SUPPORTED_VERSIONS = tuple(DIGESTS)
 
 _MIRRORS = (
-    "base_optimizer",
     "config",
     "engine",
-    "pipe",
+    "pipe.module",
+    "pipe.topology",
+    "utils",
+    "zero.linear",
     "zero.stage_1_and_2",
     "zero.stage3",
     "zero.parameter_offload",
@@ -37,7 +38,7 @@ def current_route() -> Route:
     """The route in force in this process. DeepSpeed must be importable."""
     if switched_off():
         return Route.STOCK
-    if tree_has("overlay_settings"):
+    if tree_has("common.settings"):
         return Route.PATCHES
     return Route.OVERLAY if seams.installed() else Route.STOCK
 
@@ -45,7 +46,7 @@ def current_route() -> Route:
 def tree_has(mechanism: str) -> bool:
     """Whether the patch series has added this module to DeepSpeed itself."""
     try:
-        return importlib.util.find_spec(f"deepspeed.runtime.zero.{mechanism}") is not None
+        return importlib.util.find_spec(f"deepspeed.runtime.zero.fixes.{mechanism}") is not None
     except ModuleNotFoundError:
         return False
 
@@ -62,29 +63,12 @@ def activate() -> None:
     if version.partition("+")[0] not in SUPPORTED_VERSIONS:
         raise _unsupported(f"found DeepSpeed {version}", _advice(version))
     try:
-        importlib.import_module(".releases.backports", __package__)
+        importlib.import_module(".compat.backports", __package__)
         for mirror in _MIRRORS:
             importlib.import_module(f".runtime.{mirror}", __package__)
     except (ImportError, AttributeError) as error:
         raise _unsupported(f"found DeepSpeed {version}, but its source differs from that release ({error})") from error
-    seams.replace_global(
-        importlib.import_module(".runtime.zero.overlay_report", __package__), "more_obstacles", _obstacles
-    )
     seams.install()
-
-
-def changed_function(fix: str) -> str | None:
-    """Something that ``fix`` leans on, and that this build of a supported release has changed."""
-    from .releases.source_check import first_change
-
-    return first_change(fix, DIGESTS[sys.modules["deepspeed"].__version__.partition("+")[0]][fix])
-
-
-def _obstacles(engine: Any, optimizer: Any, fix: str) -> dict[str, object]:
-    from .releases.backports import obstacles
-
-    changed = changed_function(fix)
-    return {f"this build's changes to {changed}": changed, **obstacles(engine, optimizer, fix)}
 
 
 def activate_or_warn() -> None:

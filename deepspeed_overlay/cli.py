@@ -10,14 +10,15 @@ from pathlib import Path
 
 from . import UnsupportedDeepSpeedError, activation, seams
 from .activation import Route
+from .compat.source_check import changed_function
+from .fixes.common.settings import switched_off
 from .report.errors import ReportError
-from .runtime.zero.overlay_settings import switched_off
 
 # Fix -> (what it does, the modules that its patches add)
 _FIXES = {
-    "reduce_ring": ("ZeRO-1/2 with overlap_comm: backward runs on past a late reduction", ["ring_reduction"]),
-    "event_release": ("ZeRO-3: bounded prefetch, memory released at events", ["gather_schedule", "weight_states"]),
-    "free_on_delete": ("a deleted engine gives its memory back", ["engine_ownership"]),
+    "reduce_ring": ("ZeRO-1/2 with overlap_comm: backward runs on past a late reduction", ["reduce_ring.attach"]),
+    "event_release": ("ZeRO-3: bounded prefetch, memory released at events", ["event_release.attach"]),
+    "free_on_delete": ("a deleted engine gives its memory back", ["free_on_delete.ownership"]),
 }
 
 
@@ -71,7 +72,7 @@ def status() -> int:
         reason = why_off
         if route is Route.PATCHES and not all(map(activation.tree_has, modules)):
             reason = "this DeepSpeed carries only part of the patch series; apply the rest"
-        if route is Route.OVERLAY and (changed := activation.changed_function(fix)):
+        if route is Route.OVERLAY and (changed := changed_function(fix)):
             reason = f"this build of DeepSpeed has changed {changed}"
         rows[fix] = f"off ({reason})" if reason else f"on ({effect})"
         in_force = in_force and not reason

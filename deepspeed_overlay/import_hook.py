@@ -47,11 +47,11 @@ def _activate_after(loader: "Any") -> None:
 
 def _fix_neighbour(module: "ModuleType") -> None:
     if module.__name__ == _STATE_DICT:
-        from .fsdp2_cache import remove_cache
+        from .compat.fsdp2_cache import remove_cache
 
         remove_cache(module)
     elif module.__name__ == _ACCELERATE:
-        from .accelerate_auto import spare_our_block
+        from .compat.accelerate_auto import spare_our_block
 
         spare_our_block(module)
 

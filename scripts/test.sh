@@ -21,7 +21,7 @@ done
 
 [[ -z $release || $route == overlay ]] || fail "the patch series is for one release only"
 
-source "$(dirname "$0")/environment.sh" pytest transformers peft trl ijson matplotlib
+source "$(dirname "$0")/dev/environment.sh" pytest transformers peft trl ijson matplotlib
 cd "$ROOT"
 unset DS_OVERLAY
 scratch=$(mktemp -d)
@@ -31,7 +31,7 @@ if [[ $route == patches ]]; then
     # The source archive if patches.py has downloaded it. The installed package has the same files, with no network.
     origin=--installed
     if compgen -G 'build/deepspeed-*.tar.gz' >/dev/null; then origin=; fi
-    "$PYTHON" scripts/patches.py checkout $origin "$scratch/tree"
+    "$PYTHON" -m scripts.dev.patches checkout $origin "$scratch/tree"
     mkdir "$scratch/path" && mv "$scratch/tree/deepspeed" "$scratch/path"
     export PYTHONPATH=$scratch/path:$PYTHONPATH
 fi

@@ -78,7 +78,7 @@ def pytest_pyfunc_call(pyfuncitem):
     if "tmp_path" in arguments:
         arguments["tmp_path"] = str(arguments["tmp_path"])
     job = {"module": item.module.__name__, "class": cls.__name__, "method": item.originalname, "arguments": arguments}
-    job["without_fence"] = os.environ.get("WITHOUT_FENCE")  # set by scripts/mutation_check.py
+    job["without_fence"] = os.environ.get("WITHOUT_FENCE")  # set by scripts/dev/mutation_check.py
     _report(pools[cpu_only].run(world_size, job, cls.timeout))
     return True
 

@@ -11,17 +11,19 @@ GATHERED, GRADIENTS, PENDING, REST = KINDS = ("gathered_weights", "gradient_buff
 
 _IN_BACKWARD = "made by autograd"
 
-# Patterns for "file:function"
+# Patterns for "file:function". Recordings outlive releases, so the names that our files have had stay here.
 _MAKERS = {
-    GATHERED: r"partition_parameters:(\w*all_?gather\w*|wait)|weight_gather:.*",
+    GATHERED: r"partition_parameters:(\w*all_?gather\w*|wait)|(weight_gather|event_release/gather):.*",
     GRADIENTS: (
         r"(buffer_ring|ring_reduction|gradient_release|coalesced_collectives):.*"
+        r"|(reduce_ring/\w+|event_release/gradients):.*"
         r"|stage_1_and_2:(backward|setup_buckets|\w*reduc\w*|average_tensor|\w*grad\w*_(partition|tensors|accum)\w*"
         r"|copy_grads_in_partition)"
         r"|stage3:(_setup_for_real_optimizer|\w*ipg\w*|__avg_scatter\w*|partition_grads)"
     ),
-    _IN_BACKWARD: r"linear:backward|lean_linear:_gradients",
+    _IN_BACKWARD: r"linear:backward|(event_release/)?lean_linear:_gradients",
 }
+_ZERO_FILE = re.compile(r"deepspeed(_overlay)?/(runtime/(zero|comm)/|(?=fixes/))(fixes/)?(?P<file>[\w/]+)\.py$")
 
 
 def kinds_of(allocations: Sequence[Allocation]) -> list[str]:
@@ -46,7 +48,7 @@ def _by_stack(frames: Sequence[dict[str, Any]]) -> str:
 
 @functools.cache
 def _by_function(filename: str, name: str) -> str | None:
-    match = re.search(r"deepspeed(_overlay)?/runtime/(zero|comm)/(\w+)\.py$", filename.replace("\\", "/"))
+    match = _ZERO_FILE.search(filename.replace("\\", "/"))
     if not match or name.startswith("<"):  # a comprehension belongs to the function around it
         return None
-    return next((kind for kind, pattern in _MAKERS.items() if re.fullmatch(pattern, f"{match[3]}:{name}")), REST)
+    return next((kind for kind, pattern in _MAKERS.items() if re.fullmatch(pattern, f"{match['file']}:{name}")), REST)

@@ -4,8 +4,8 @@ from typing import Any
 
 from deepspeed.runtime.config import DeepSpeedConfig
 
+from ..fixes.common.settings import OverlaySettings
 from ..seams import Stock, around
-from .zero.overlay_settings import OverlaySettings
 
 
 @around(DeepSpeedConfig, "_initialize_params")

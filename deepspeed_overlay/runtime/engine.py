@@ -3,29 +3,30 @@
 from typing import Any
 
 from deepspeed.runtime.engine import DeepSpeedEngine
-from deepspeed.runtime.utils import OutputBackwardHookManager
 
-from ..seams import Stock, around
-from .zero import upstream_state
-from .zero.backward_calls import begin_every_backward
-from .zero.engine_ownership import (
+from ..compat.backports import obstacles
+from ..compat.uncaught_errors import explain_uncaught_errors
+from ..fixes.common import upstream_state
+from ..fixes.common.hook_watch import discount_hooks
+from ..fixes.common.rank_check import check_ranks_agree, sign_in
+from ..fixes.event_release.attach import attach_gather_schedule, begin_zero3_forward
+from ..fixes.free_on_delete.ownership import (
     attach_ownership,
     destroy_once,
     retire_rivals,
     retire_zero3_predecessors,
-    tether_output_hooks,
 )
-from .zero.gather_setup import attach_gather_schedule
-from .zero.hook_watch import discount_hooks
-from .zero.rank_agreement import check_ranks_agree, sign_in
-from .zero.ring_reduction import attach_ring_reduction
+from ..fixes.reduce_ring.attach import attach_ring_reduction, begin_ring_forward
+from ..seams import Stock, around
 
 
 @around(DeepSpeedEngine, "_configure_zero_optimizer")
 def _configure_zero_optimizer(stock: Stock, self: Any, optimizer: Any) -> Any:
     zero_optimizer = stock(self, optimizer)
-    attach_ring_reduction(self, zero_optimizer)
-    attach_gather_schedule(self, zero_optimizer)
+    attach_ring_reduction(self, zero_optimizer, obstacles(self, zero_optimizer, "reduce_ring"))
+    attach_gather_schedule(self, zero_optimizer, obstacles(self, zero_optimizer, "event_release"))
+    if self.zero_optimization_partition_weights() and self._config.zero_overlay.event_release:
+        explain_uncaught_errors()
     return zero_optimizer
 
 
@@ -33,7 +34,7 @@ def _configure_zero_optimizer(stock: Stock, self: Any, optimizer: Any) -> Any:
 def initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     stock(self, *args, **kwargs)
     check_ranks_agree(self)
-    attach_ownership(self)
+    attach_ownership(self, obstacles(self, self.optimizer, "free_on_delete"))
 
 
 @around(DeepSpeedEngine, "_configure_distributed_model")
@@ -59,19 +60,17 @@ def _backward_prologue(stock: Stock, self: Any) -> None:
     stock(self)
 
 
+@around(DeepSpeedEngine, "forward")
+def forward(stock: Stock, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    begin_ring_forward(self.optimizer)
+    begin_zero3_forward(self.optimizer)
+    return stock(self, *args, **kwargs)
+
+
 @around(DeepSpeedEngine, "backward")
 def backward(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     discount_hooks(upstream_state.HOOKS_PER_BACKWARD)
     return stock(self, *args, **kwargs)
-
-
-@around(OutputBackwardHookManager, "register_hooks_on_outputs")
-def register_hooks_on_outputs(stock: Stock, self: Any, outputs: Any) -> None:
-    stock(self, outputs)
-    if isinstance(engine := getattr(self.preprocess_per_tensor_fn, "__self__", None), DeepSpeedEngine):
-        discount_hooks(len(self.hook_handles))
-        begin_every_backward(engine, self)
-        tether_output_hooks(engine, self)
 
 
 @around(DeepSpeedEngine, "_zero3_consolidated_16bit_state_dict")

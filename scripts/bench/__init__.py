@@ -1,1 +1,1 @@
-"""The parts of benchmark.py."""
+"""The benchmarks and their parts. Run each from the root, as `python -m scripts.bench.NAME`."""

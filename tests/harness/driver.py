@@ -25,7 +25,7 @@ class Ranks:
     def local(cls, cpu_only):
         store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         tests = Path(__file__).parents[1]
-        path = os.pathsep.join(filter(None, [str(tests), str(tests.parent / "scripts"), os.environ.get("PYTHONPATH")]))
+        path = os.pathsep.join(filter(None, [str(tests), str(tests.parent), os.environ.get("PYTHONPATH")]))
         env = {**os.environ, "PYTHONPATH": path, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
         if cpu_only:
             env.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")

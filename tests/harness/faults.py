@@ -37,7 +37,7 @@ def late_collectives(names, milliseconds):
 
 def coalescing():
     """Coalesce the tests' small weights, as a real model's large ones are."""
-    return mock.patch.object(mechanism("weight_gather"), "_COALESCED_BYTES_PER_RANK", 64)
+    return mock.patch.object(mechanism("event_release.gather"), "_COALESCED_BYTES_PER_RANK", 64)
 
 
 def race_prone():

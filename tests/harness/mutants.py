@@ -1,4 +1,4 @@
-"""Takes one statement out of a loaded module, for scripts/mutation_check.py."""
+"""Takes one statement out of a loaded module, for scripts/dev/mutation_check.py."""
 
 import ast
 import contextlib

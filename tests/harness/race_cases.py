@@ -56,7 +56,7 @@ def _only_the_flushing_producer():
 
 
 def _only_the_first_writer():
-    slot_class = mechanism("buffer_ring").Slot
+    slot_class = mechanism("reduce_ring.buffer_ring").Slot
     real = slot_class.wait_until_writable
 
     def wait_until_writable(slot):
@@ -106,10 +106,10 @@ RACE_CASES = {
         REDUCTIONS,
     ),
     "zero3_weight_memory_reused_early": RaceCase(
-        ZERO3, {"bias": False, "forward_stall_ms": 20}, lambda: without_fence("wait_stream", "weight_gather.start")
+        ZERO3, {"bias": False, "forward_stall_ms": 20}, lambda: without_fence("wait_stream", "gather.start")
     ),
     "zero3_weight_read_early": RaceCase(
-        ZERO3, {"bias": False}, lambda: without_fence("wait_event", "weight_gather.wait"), ("all_gather_into_tensor",)
+        ZERO3, {"bias": False}, lambda: without_fence("wait_event", "gather.wait"), ("all_gather_into_tensor",)
     ),
     "zero3_gradient_memory_reused_early": RaceCase(
         # With persistent weights no gather waits behind the late reductions, and only gradients free any memory.

@@ -18,7 +18,8 @@ import pytest
 import torch
 import torch._dynamo  # slow to import, so the host does it once for all its ranks
 from deepspeed.accelerator import get_accelerator
-from shared_card import pose_as_host
+
+from deepspeed_overlay.compare.shared_card import pose_as_host
 
 from .mutants import without_statement
 from .older_releases import adapt_to_the_cpu

@@ -7,7 +7,8 @@ from deepspeed_overlay.activation import Route, current_route
 
 deepspeed_overlay.enable()
 
+PATCHED = current_route() is Route.PATCHES
+
 
 def mechanism(name):
-    package = "deepspeed" if current_route() is Route.PATCHES else "deepspeed_overlay"
-    return importlib.import_module(f"{package}.runtime.zero.{name}")
+    return importlib.import_module(f"{'deepspeed.runtime.zero' if PATCHED else 'deepspeed_overlay'}.fixes.{name}")

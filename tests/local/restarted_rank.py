@@ -10,7 +10,7 @@ import torch
 from harness.subject import mechanism
 from rank_check_benchmark import check
 
-agreement = mechanism("rank_agreement")
+agreement = mechanism("common.rank_check")
 restarts, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
 
 # gloo would race to read the addresses of the first attempt, so it gets keys of its own.

@@ -9,8 +9,8 @@ from .processes import ROOT
 
 def test_tiny_shape_runs(tmp_path):
     arguments = ["--shape", "tiny", "--jobs", "M1", "--steps", "1", "--json", tmp_path / "rows.json"]
-    command = [sys.executable, ROOT / "scripts/benchmark.py", *arguments]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    command = [sys.executable, "-m", "scripts.bench.steps", *arguments]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=ROOT)
     assert run.returncode == 0, run.stderr
     assert "emulated peers" in run.stdout
     rows = json.loads((tmp_path / "rows.json").read_text())

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from comparison import cli, launch
-from comparison.job import RankResult, Run
+from deepspeed_overlay.compare import cli, launch
+from deepspeed_overlay.compare.job import RankResult, Run
 
 from .processes import ROOT
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from comparison import CompareError
-from comparison.config import fit_config
-from comparison.config_file import read_config
-from comparison.job import Machine
+from deepspeed_overlay.compare import CompareError
+from deepspeed_overlay.compare.config import fit_config
+from deepspeed_overlay.compare.config_file import read_config
+from deepspeed_overlay.compare.job import Machine
 
 TRAINER = Path(__file__).with_name("trainer_zero3.json")
 CPU, OLD_GPU, GPU = Machine(0), Machine(1, "V100"), Machine(1, "H100", has_bf16=True)

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from comparison import CompareError, launch
-from comparison.job import Job, Machine, Model
+from deepspeed_overlay.compare import CompareError, launch
+from deepspeed_overlay.compare.job import Job, Machine, Model
 
 from .processes import ROOT
 
@@ -52,7 +52,7 @@ def test_a_hang_ends_the_run(monkeypatch, tmp_path):
 
 def test_a_rank_dies_with_its_parent(tmp_path):
     os.mkfifo(tmp_path / "job")  # the rank would wait here for ever
-    env = {**launch.rank_environment(JOB, 0, False), "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'scripts'}"}
+    env = {**launch.rank_environment(JOB, 0, False), "PYTHONPATH": str(ROOT)}
     command = [*launch.RANK_COMMAND, tmp_path]
     # No input: the pipe closes at once, as it does when the parent is killed.
     rank = subprocess.run(command, env=env, input=b"", start_new_session=True, timeout=60)

@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from comparison.job import Job, Machine, Model, RankResult, Run
-from comparison.losses import compare_losses
-from comparison.table import format_table
+from deepspeed_overlay.compare.job import Job, Machine, Model, RankResult, Run
+from deepspeed_overlay.compare.losses import compare_losses
+from deepspeed_overlay.compare.table import format_table
 
 MODEL = Model(None, False, 8, 16, 4)
 

@@ -16,7 +16,7 @@ importlib.machinery.SourceFileLoader.exec_module = exec_module
 RUN = f"""
 import runpy
 try:
-    runpy.run_path({str(ROOT / "scripts/fsdp2_state_dict_leak.py")!r}, run_name="__main__")
+    runpy.run_path({str(ROOT / "scripts/bench/fsdp2_leak.py")!r}, run_name="__main__")
 finally:
     assert "deepspeed" not in sys.modules
 """

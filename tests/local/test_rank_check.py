@@ -9,14 +9,15 @@ from datetime import timedelta
 import pytest
 import torch
 from harness.subject import mechanism
-from rank_check_benchmark import CountingStore, check, play
+
+from scripts.bench.rank_check import CountingStore, check, play
 
 from .processes import ROOT, python
 
 GRACE = 1.5
 ABSENT, NO_TERMS = "absent", None
 
-agreement = mechanism("rank_agreement")
+agreement = mechanism("common.rank_check")
 
 
 @pytest.fixture

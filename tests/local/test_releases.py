@@ -6,8 +6,8 @@ from pathlib import Path
 import deepspeed
 import pytest
 
-from deepspeed_overlay.releases import source_check
-from deepspeed_overlay.releases.tested import DIGESTS
+from deepspeed_overlay.compat import source_check
+from deepspeed_overlay.compat.tested import DIGESTS
 
 from .processes import HOOK, other_release, overlay_route, python
 

@@ -6,7 +6,7 @@ import pytest
 from deepspeed.runtime.config import DeepSpeedConfig
 from harness.subject import mechanism
 
-DEFAULTS = mechanism("overlay_settings").OverlaySettings()
+DEFAULTS = mechanism("common.settings").OverlaySettings()
 SWITCHES = [name for name, value in dataclasses.asdict(DEFAULTS).items() if isinstance(value, bool)]
 
 

@@ -1,4 +1,4 @@
-"""Real recordings from two NCCL ranks on one H100, made by scripts/record_samples.py."""
+"""Real recordings from two NCCL ranks on one H100, made by scripts/dev/record_samples.py."""
 
 import gzip
 import pickle

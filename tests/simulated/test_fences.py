@@ -1,4 +1,4 @@
-"""A quick test for every fence. scripts/mutation_check.py shows that each fence has one here that needs it."""
+"""A quick test for every fence. scripts/dev/mutation_check.py shows that each fence has one here that needs it."""
 
 from unittest import mock
 
@@ -27,7 +27,9 @@ def fill_and_launch(ring, device, reductions):
 
 def start_gather(device, engine):
     weight = engine.module.blocks[0].up.weight
-    ((_, tensor, gathered),) = mechanism("weight_gather").WeightGatherer(0).start([weight], device.current_stream())
+    ((_, tensor, gathered),) = (
+        mechanism("event_release.gather").WeightGatherer(0).start([weight], device.current_stream())
+    )
     return tensor, gathered
 
 
@@ -45,7 +47,9 @@ class TestFences(DistributedTest):
     def test_ring_reuses_memory_within_its_budget(self, slots):
         with simulate() as device:
             reductions = device.Stream()
-            ring = mechanism("buffer_ring").BufferRing(reductions, LAYER, torch.float32, 2, slots * 4 * LAYER)
+            ring = mechanism("reduce_ring.buffer_ring").BufferRing(
+                reductions, LAYER, torch.float32, 2, slots * 4 * LAYER
+            )
             for _ in range(8):
                 fill_and_launch(ring, device, reductions)
         assert device.memory.peak_bytes == slots * 4 * LAYER
@@ -89,8 +93,8 @@ class TestFences(DistributedTest):
 
     def test_shard_written_under_its_gather(self):
         with simulate() as device, engine_for(make_config(3), SMALL) as engine:
-            weight, states = engine.module.blocks[0].up.weight, mechanism("weight_states")
-            states.WeightStates(mechanism("weight_gather").WeightGatherer(0)).prefetch(
+            weight, states = engine.module.blocks[0].up.weight, mechanism("event_release.weight_states")
+            states.WeightStates(mechanism("event_release.gather").WeightGatherer(0)).prefetch(
                 [weight], device.current_stream()
             )
             tensor = weight.ds_residence.unclaimed  # noqa: F841 (its death would order the write too)
@@ -113,7 +117,7 @@ class TestFences(DistributedTest):
 
         with simulate():
             output, group = torch.empty(2), mock.Mock(all_gather_single_coalesced=gather)
-            mechanism("host_shortcuts")._coalesced_gather([output], [torch.ones(1)], group)
+            mechanism("event_release.collectives").all_gather_coalesced([output], [torch.ones(1)], group)
             assert output.tolist() == [1, 1] and output.sum() == 2
 
     def test_stock_gather_after_a_step(self):

@@ -97,7 +97,9 @@ class TestZero3(DistributedTest):
             def micro_step(engine, batch):
                 with register(engine.module.blocks[3])(lambda *_: None) if engine.micro_steps < 2 else nullcontext():
                     forward_backward(engine, batch)
-                    held.append(engine.optimizer.hook_watch.on)
+                    held.append(
+                        (engine.optimizer.gradient_release if stage == 3 else engine.optimizer.ring_reduction).hooks.on
+                    )
 
             held = []
             config = make_config(stage, {"reduce_bucket_size": 10**8}, gradient_accumulation_steps=1)

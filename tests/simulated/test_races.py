@@ -55,7 +55,7 @@ class TestVariants(DistributedTest):
 
     def test_a_coalesced_gather_is_flagged_without_its_fence(self):
         config = make_config(3, {"stage3_prefetch_bucket_size": 8 * LAYER})
-        unfenced = without_fence("wait_event", "weight_gather.wait")
+        unfenced = without_fence("wait_event", "gather.wait")
         with pytest.raises(RaceError, match="all_gather_into_tensor_coalesced"), simulate(), coalescing(), unfenced:
             train(config, {"bias": False, "hidden": (WIDTH,) * 4})
 

@@ -83,7 +83,7 @@ def _environment(system):
     tests, root = Path(__file__).parents[1:3]
     return {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, [*inherited, tests, root, root / "scripts"])),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, [*inherited, tests, root])),
         "DS_OVERLAY": "1" if system == "fixed" else "0",
         "DS_ACCELERATOR": "cuda" if CUDA else "cpu",
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",

@@ -6,8 +6,9 @@ import deepspeed
 import torch
 from accelerate import DistributedType, PartialState
 from harness.older_releases import adapt_to_the_cpu
-from shared_card import pose_as_host
 from transformers import PreTrainedModel
+
+from deepspeed_overlay.compare.shared_card import pose_as_host
 
 from .inputs import CUDA
 from .plan import RANKS

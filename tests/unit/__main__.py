@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 UNIT = Path(__file__).resolve().parent
-sys.path[:1] = [str(UNIT.parent), str(UNIT.parents[1] / "scripts")]
+sys.path[:1] = [str(UNIT.parent), str(UNIT.parents[1])]
 
 
 def main():

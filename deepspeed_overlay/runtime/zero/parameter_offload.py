@@ -1,4 +1,4 @@
-"""Seams in DeepSpeed's ``parameter_offload.py``. The logic is in ``module_hooks``."""
+"""Seams in DeepSpeed's ``parameter_offload.py``."""
 
 from collections import OrderedDict
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload, ZeROOrderedDict
 
+from ...fixes.event_release.released_reads import needs_no_gather
+from ...fixes.free_on_delete.weak_links import WeakStack
 from ...seams import Stock, around, replace_global
-from .early_reads import needs_no_gather
-from .weak_links import WeakStack
 
 _stack = WeakStack()
 for _module in parameter_offload.FWD_MODULE_STACK:  # of engines made before enable()

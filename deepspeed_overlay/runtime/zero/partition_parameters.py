@@ -1,11 +1,11 @@
-"""Seams in DeepSpeed's ``partition_parameters.py``. The logic is in ``weight_states`` and ``engine_ownership``."""
+"""Seams in DeepSpeed's ``partition_parameters.py``."""
 
 from typing import Any
 
 from deepspeed.runtime.zero.partition_parameters import Init
 
+from ...fixes.common.rank_check import sign_in
 from ...seams import Stock, around
-from .rank_agreement import sign_in
 
 
 @around(Init, "__init__")

@@ -1,12 +1,12 @@
-"""Seams in DeepSpeed's ``partitioned_param_coordinator.py``. The logic is in ``module_hooks`` and ``shard_fence``."""
+"""Seams in DeepSpeed's ``partitioned_param_coordinator.py``."""
 
 from typing import Any
 
 import torch
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator as Coordinator
 
+from ...fixes.repairs.shard_fence import wait_for_shard_writes
 from ...seams import Stock, around, unset_by_default
-from .shard_fence import wait_for_shard_writes
 
 unset_by_default(Coordinator, "module_hooks")
 unset_by_default(Coordinator, "fences_shard_writes")

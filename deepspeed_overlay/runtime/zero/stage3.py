@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
+from ...fixes.event_release.shard_watch import note_shard_write
+from ...fixes.repairs.full_values import own_part, padded
+from ...fixes.repairs.leaf_gradients import put_off_early_leaves, reduce_early_leaves
+from ...fixes.repairs.shard_fence import wait_for_shard_writes
 from ...seams import Stock, around, unset_by_default
-from .full_values import own_part, padded
-from .leaf_gradients import put_off_early_leaves, reduce_early_leaves
-from .shard_fence import wait_for_shard_writes
-from .shard_watch import note_shard_write
 
 unset_by_default(Stage3, "gradient_release")
 

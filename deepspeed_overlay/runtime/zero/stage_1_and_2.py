@@ -1,4 +1,4 @@
-"""Seams in DeepSpeed's ``stage_1_and_2.py``. The logic is in ``ring_reduction``."""
+"""Seams in DeepSpeed's ``stage_1_and_2.py``."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 
+from ...fixes.common.hook_watch import run_last
+from ...fixes.reduce_ring.reduction import join_adjacent
 from ...seams import Stock, around, unset_by_default
-from .hook_order import run_last
-from .slice_views import join_adjacent
 
 unset_by_default(Optimizer, "ring_reduction")
 

@@ -19,7 +19,7 @@ from harness.training import LAYER, assert_same, make_config, train
 @contextlib.contextmanager
 def fresh_job(stock_ranks=()):
     """As in new processes, where nobody has signed in. `stock_ranks` run with the fixes switched off."""
-    agreement, name = mechanism("rank_agreement"), [uuid.uuid4().hex]
+    agreement, name = mechanism("common.rank_check"), [uuid.uuid4().hex]
     torch.distributed.broadcast_object_list(name, src=0)
     world, store, rank = agreement._place()
     place = world, torch.distributed.PrefixStore(name[0], store), rank
@@ -67,7 +67,7 @@ class TestAgreement(DistributedTest):
         assert f"rank 1: reduce_ring (bucket_size={2 * LAYER})" in error
 
     def test_different_protocols(self):
-        with mock.patch.object(mechanism("rank_agreement"), "PROTOCOL", dist.get_rank()):
+        with mock.patch.object(mechanism("common.rank_check"), "PROTOCOL", dist.get_rank()):
             error = refusal(make_config(3))
         assert "of protocol 0\n  rank 1: " in error and "of protocol 1" in error
 
@@ -79,7 +79,7 @@ class TestAgreement(DistributedTest):
 
     def test_terms_from_an_earlier_process_group_are_not_read(self):
         """torchrun's store outlives a process group."""
-        agreement = mechanism("rank_agreement")
+        agreement = mechanism("common.rank_check")
         real = agreement._join
 
         def late_on_one_rank(*args):
@@ -110,7 +110,7 @@ class TestManyRanks(DistributedTest):
     def test_a_rank_that_comes_after_the_roll_call_gets_the_same_verdict(self):
         with fresh_job():
             time.sleep(3 * (dist.get_rank() == 3))
-            assert not mechanism("rank_agreement").every_rank_has_the_fixes()
+            assert not mechanism("common.rank_check").every_rank_has_the_fixes()
 
     def test_pipeline_groups_are_not_reused_beside_a_stock_rank(self):
         with fresh_job([3]):

@@ -44,7 +44,7 @@ def warnings_given(muster_seconds=1):
         mock.patch.object(
             deepspeed.utils.logger, "warning", lambda text: said.append(text) if "weight" in text else None
         ),
-        mock.patch.object(mechanism("consensus"), "MUSTER_SECONDS", muster_seconds),
+        mock.patch.object(mechanism("common.consensus"), "MUSTER_SECONDS", muster_seconds),
     ):
         yield said
 
@@ -70,8 +70,8 @@ class TestGradientHooks(DistributedTest):
     @pytest.mark.parametrize("stage", [1, 2])
     def test_the_users_bucket_replaces_the_smaller_one(self, stage):
         with (
-            mock.patch.object(mechanism("ring_reduction"), "_BUCKET_BYTES", 4 * LAYER),
-            mock.patch.object(mechanism("ring_reduction"), "BATCH_BYTES_PER_RANK", 0),
+            mock.patch.object(mechanism("reduce_ring.attach"), "_BUCKET_BYTES", 4 * LAYER),
+            mock.patch.object(mechanism("reduce_ring.attach"), "BATCH_BYTES_PER_RANK", 0),
         ):
             as_on_stock(make_config(stage, ONE_BUCKET), None, twisted({"module_hook_clips": [2, 3]}))
 
@@ -323,5 +323,5 @@ class TestConfigs(DistributedTest):
 )
 def test_a_setting_that_costs_a_gain_is_named(monkeypatch, variable, value, losing, not_losing):
     monkeypatch.delenv(variable, raising=False) if value is None else monkeypatch.setenv(variable, value)
-    lost_gains = mechanism("lost_gains").lost_gains
+    lost_gains = mechanism("common.engine_log").lost_gains
     assert [version for version in losing + not_losing if variable in str(lost_gains(version, True))] == losing

@@ -28,7 +28,7 @@ INPUTS = {
 
 
 def lean(*args):
-    return mechanism("lean_linear").lean_linear(*args)
+    return mechanism("event_release.lean_linear").lean_linear(*args)
 
 
 def stock(*args):
@@ -221,7 +221,6 @@ class TestInZero3(DistributedTest):
         assert output.grad_fn.name() == "_LeanLinearBackward"
 
     def test_an_engine_without_the_fix_keeps_deepspeeds_function(self):
-        mechanism("lean_linear").shorten_linear()
         with with_zero3_linear(), engine_for(on_stock(make_config(3))) as engine:
             names = node_names(engine(batches(1)[0]))
         assert "LinearFunctionForZeroStage3Backward" in names and "_LeanLinearBackward" not in names

@@ -10,7 +10,7 @@ import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from harness import DistributedTest
 from harness.models import Stack
-from harness.subject import mechanism
+from harness.subject import PATCHED, mechanism
 from harness.training import batches, engine_for, forward_backward, make_config
 from torch.nn import functional
 
@@ -37,6 +37,8 @@ READS = [
 def as_printed_if_uncaught(action):
     with pytest.raises((RuntimeError, IndexError)) as raised:
         action()
+    if PATCHED:  # which leaves sys.excepthook alone
+        mechanism("event_release.released_reads").explain(raised.value)
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         sys.excepthook(raised.type, raised.value, raised.tb)
     return printed.getvalue()
@@ -74,5 +76,5 @@ class TestReleasedReads(DistributedTest):
 )
 def test_other_errors_are_left_alone(error):
     before = error.args
-    mechanism("released_reads").explain(error)
+    mechanism("event_release.released_reads").explain(error)
     assert error.args == before

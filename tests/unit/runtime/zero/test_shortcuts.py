@@ -37,9 +37,9 @@ class Spectral(torch.nn.Module):
 class TestShortcuts(DistributedTest):
     @pytest.mark.parametrize("stall_ms", [0, 5], ids=["late_gathers", "late_compute"])
     def test_coalesced_gathers_give_the_same_weights(self, stall_ms):
-        if not mechanism("host_shortcuts").can_coalesce(torch.device("cpu")):
+        if not mechanism("event_release.collectives").can_coalesce(torch.device("cpu")):
             pytest.skip("needs torch 2.8")
-        real = mechanism("weight_gather").all_gather_each
+        real = mechanism("event_release.gather").all_gather_each
 
         def late(outputs, shards, group):
             stall(5 - stall_ms)
@@ -47,16 +47,16 @@ class TestShortcuts(DistributedTest):
             real(outputs, shards, group)
 
         sizes, config = [], make_config(3, PREFETCH)
-        with mock.patch.object(mechanism("weight_gather"), "all_gather_each", late):
+        with mock.patch.object(mechanism("event_release.gather"), "all_gather_each", late):
             run = train(config, {**WIDE, "forward_stall_ms": stall_ms}, expect_fix=True)
         assert sizes and min(sizes) > 1
         assert_same(run, train(on_stock(config, overlap_comm=False), WIDE))
 
     @pytest.mark.parametrize(("launch_mib", "expected"), [(0, []), (1, [2, 2, 2]), (2, [4, 2])])
     def test_weights_larger_than_a_batch_share_a_launch(self, launch_mib, expected):
-        if not mechanism("host_shortcuts").can_coalesce(torch.device("cpu")):
+        if not mechanism("event_release.collectives").can_coalesce(torch.device("cpu")):
             pytest.skip("needs torch 2.8")
-        gathers = mechanism("weight_gather")
+        gathers = mechanism("event_release.gather")
         with (
             engine_for(make_config(3), {"hidden": (4096,) * 3, "bias": False}) as engine,
             mock.patch.object(gathers, "all_gather_each", wraps=gathers.all_gather_each) as launch,
@@ -71,7 +71,7 @@ class TestShortcuts(DistributedTest):
         assert [len(call.args[0]) for call in launch.call_args_list] == expected
 
     def test_weights_that_are_cast_keep_to_the_size_of_a_copied_batch(self):
-        gathers = mechanism("weight_gather")
+        gathers = mechanism("event_release.gather")
         config = make_config(3, torch_autocast=AUTOCAST)
         with (
             engine_for(config, {"hidden": (4096,) * 3, "bias": False}) as engine,
@@ -85,7 +85,7 @@ class TestShortcuts(DistributedTest):
         """As the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL puts around it, in torch 2.8 to 2.11."""
         config, refusal = make_config(3, PREFETCH), RuntimeError("Backend nccl does not support it")
         with (
-            mock.patch.object(mechanism("host_shortcuts"), "_coalesces", {}),
+            mock.patch.object(mechanism("event_release.collectives"), "_coalesces", {}),
             mock.patch.object(torch.distributed.ProcessGroup, COALESCED, side_effect=refusal) as launch,
             contextlib.redirect_stdout(io.StringIO()) as log,
         ):
@@ -122,7 +122,7 @@ class TestShortcuts(DistributedTest):
         logger = deepspeed.comm.comm.comms_logger
         with (
             mock.patch.multiple(logger, enabled=True, prof_all=True, append=mock.DEFAULT) as patched,
-            mock.patch.object(mechanism("weight_gather"), "all_gather_each", side_effect=AssertionError),
+            mock.patch.object(mechanism("event_release.gather"), "all_gather_each", side_effect=AssertionError),
         ):
             train(make_config(3, PREFETCH), WIDE, expect_fix=True)
         logged = {call.args[0] for call in patched["append"].call_args_list}
@@ -135,7 +135,6 @@ class TestShortcuts(DistributedTest):
         def linear(x):
             return LinearFunctionForZeroStage3.apply(x, x, None)
 
-        mechanism("lean_linear").shorten_linear()
         x = torch.randn(4, 4, requires_grad=True)
         with torch.compiler.set_stance("default"):
             product = torch.compile(lambda x: linear(x), backend="aot_eager")(x)

@@ -1,0 +1,45 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""What the fixes need of torch.distributed, and ``deepspeed.comm`` lacks. A group of None is the default one.
+
+DeepSpeed allows such calls only under ``deepspeed/comm``, so that is where the patch series puts this file.
+"""
+
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d
+
+
+def group_or_world(group: Any = None) -> Any:
+    return group or torch.distributed.group.WORLD
+
+
+def has_real_peers() -> bool:
+    """Other backends have no store, or only play the other ranks."""
+    if not torch.distributed.is_initialized():
+        return False
+    return any(name in torch.distributed.get_backend_config() for name in ("nccl", "gloo"))
+
+
+def is_gloo(group: Any) -> bool:
+    return bool(torch.distributed.get_backend(group) == "gloo")
+
+
+def own_rank() -> int:
+    return torch.distributed.get_rank()
+
+
+def ranks_of(group: Any) -> list[int]:
+    return torch.distributed.get_process_group_ranks(group_or_world(group))
+
+
+def all_gather_coalesced(outputs: list[torch.Tensor], shards: list[torch.Tensor], group: Any) -> None:
+    """Several gathers in one launch on the current stream, with no copy."""
+    options = distributed_c10d.AllgatherOptions()
+    options.asyncOp = False
+    gather = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
+    work = gather(outputs, shards, options)
+    if work is not None:
+        work.wait()

@@ -1,0 +1,114 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Finds out whether the script has hooks that run in backward, and so may read or change any weight's ``.grad``.
+
+The fixes take a gradient away as it arrives. While there are such hooks, it stays until DeepSpeed's own bucket would
+have left. Hooks on modules and weights can be listed. Those on activations can't, but torch numbers every hook of any
+kind, so one that was made since forward began shows in that count.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from deepspeed.utils import logger
+from torch.utils.hooks import RemovableHandle
+
+from . import torch_private
+from .consensus import Consensus
+from .engine_log import report
+
+_discounted = 0
+
+
+def discount_hooks(count: int) -> None:
+    """That many hooks are being made, and not by the script."""
+    global _discounted
+    _discounted += count
+
+
+def _hooks_made() -> int:
+    return RemovableHandle.next_id - _discounted
+
+
+class HookWatch:
+    """``on`` is the same on every rank. See Note [Poll or muster]."""
+
+    def __init__(self, engine: Any, optimizer: Any, consensus: Consensus) -> None:
+        self.on = False
+        self._engine = engine
+        self._consensus = consensus
+        self._own = {
+            handle.id for name in ("_grad_acc_hooks", "_leaf_module_hooks") for handle in getattr(optimizer, name, ())
+        }
+        self._listed = self._lists_any()
+        self._made_before_listing = self._made_before_pass = _hooks_made()
+        self._made_in_last_pass = False
+        self._in_forward = False  # or between several forwards and their backward
+        self._alone = False  # this rank has had hooks that the others lacked, and may have them again at any time
+        self._gradients = 0  # since the last poll
+        self._poll_is_due, self._has_trained = True, False
+        self._reported = False
+
+    @torch.compiler.disable
+    def begin_forward(self) -> None:
+        if not torch.is_grad_enabled() or torch_private.in_backward():
+            return
+        made = _hooks_made()
+        if not self._in_forward:
+            self._in_forward, self._made_before_pass = True, made
+        if self._listed or made != self._made_before_listing:
+            self._listed, self._made_before_listing = self._lists_any(), made
+
+    def gradient_arrived(self) -> bool:
+        """Whether it must stay where hooks can see it."""
+        self._gradients += 1
+        self._in_forward, self._made_in_last_pass = False, _hooks_made() > self._made_before_pass
+        if self._poll_is_due:
+            self._poll_is_due, self._has_trained = False, True
+            self.poll()
+        elif not self.on and not self._alone and self.news():
+            self._muster()
+        return self.on
+
+    def begin_backward_with_a_poll(self, needed: bool) -> None:
+        """For a caller that polls as a pass begins, when it can."""
+        self._poll_is_due = needed or not self._has_trained
+
+    def poll(self) -> None:
+        self.learn(*self._consensus.poll(self.news()))
+
+    def news(self) -> list[int]:
+        """This rank's part in a poll."""
+        made = self._made_in_last_pass or _hooks_made() > self._made_before_pass
+        return [0] if self._listed or made or self._alone else []
+
+    def learn(self, news: Collection[int]) -> None:
+        self.on, self._gradients = bool(news), 0
+        if self.on and not self._reported:
+            self._reported = True
+            report(self._engine, "leaves gradients in place as long as stock does, while hooks may look at them")
+
+    def _muster(self) -> None:
+        if self._consensus.muster(f"hooks/{self._gradients}"):
+            self.learn(self.news())
+        else:
+            self._alone = True
+            logger.warning(
+                "This rank has registered a hook that the others lack. Until the next step, a weight's .grad may be "
+                "None by the time that the hook runs. If the hook uses .grad, register it on every rank, or before "
+                "the first step."
+            )
+
+    def _lists_any(self) -> bool:
+        tables = torch_private.backward_hook_tables(self._engine.module)
+        return any(table and not self._own.issuperset(table) for table in tables)
+
+
+def run_last(handles: Iterable[RemovableHandle]) -> None:
+    """Move these hooks behind any that were registered after them."""
+    for handle in handles:
+        hooks = handle.hooks_dict_ref()
+        if hooks is not None and len(hooks) > 1 and handle.id in hooks:
+            hooks[handle.id] = hooks.pop(handle.id)  # autograd doesn't see move_to_end()

@@ -1,0 +1,64 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The accelerator's streams and events, whose classes are known only at run time, and labels for their waits."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from .torch_private import is_profiling
+
+Stream = Any
+Event = Any
+
+# Below this much per rank a collective is mostly latency, so smaller tensors share one.
+BATCH_BYTES_PER_RANK = 4 * 2**20
+
+
+def record_event(stream: Stream) -> Event:
+    """An event that passes once the work queued on ``stream`` so far has run."""
+    event = get_accelerator().Event()
+    event.record(stream)
+    return event
+
+
+def communication_stream() -> Stream:
+    """A stream whose kernels go ahead of those that compute, behind which each would wait its turn."""
+    return get_accelerator().Stream(priority=-1)
+
+
+def switched_to(stream: Stream) -> AbstractContextManager[Any]:
+    """As the accelerator's ``stream()``, at a fraction of the host time where torch allows. It doesn't nest."""
+    context: AbstractContextManager[Any] = stream if hasattr(stream, "__enter__") else get_accelerator().stream(stream)
+    return context
+
+
+def current_stream() -> Stream:
+    """As the accelerator's, which is several times slower when it isn't told the device."""
+    accelerator = get_accelerator()
+    return accelerator.current_stream(accelerator.current_device())
+
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def labelled(name: str) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+    """As ``record_function``, which takes microseconds even when no profiler runs."""
+
+    def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        @functools.wraps(function)
+        def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            if not is_profiling():
+                return function(*args, **kwargs)
+            with torch.profiler.record_function(f"zero_overlay::{name}"):
+                return function(*args, **kwargs)
+
+        return call
+
+    return decorate

@@ -1,0 +1,102 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Every use that the fixes make of torch's private names, each with the reason why no public one will do."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.modules import module as every_module
+from torch.utils._pytree import tree_leaves
+
+from .c10d import distributed_c10d
+
+# Autograd tells nobody whether, or which, backward is running. Outside one this is -1.
+backward_id = torch._C._current_graph_task_id
+# Nor whether it gives every leaf its gradient, which torch.autograd.grad() doesn't.
+backward_accumulates = torch.autograd._is_checkpoint_valid
+# Nodes are numbered as they are made, which alone says where a module's part of the graph begins.
+next_node_number = torch.autograd._get_sequence_nr
+node_number = operator.methodcaller("_sequence_nr")
+# The short paths around Function.apply are wrong under torch.func and autocast. The public test is for one device.
+functorch_is_active = torch._C._are_functorch_transforms_active
+autocast_is_on = torch._C._is_any_autocast_enabled
+# record_function takes microseconds even when no profiler runs.
+is_profiling = torch.autograd._profiler_enabled
+# The count of writes to a tensor, which torch lets us raise but not read.
+version_of = operator.attrgetter("_version")
+# One kernel for a list of tensors.
+add_each, copy_each = torch._foreach_add_, torch._foreach_copy_
+# How a subclass gets to run an operation that it has intercepted, and finds its operands.
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+leaves_of: Callable[[Any], list[Any]] = tree_leaves
+OutOfMemoryError = torch.cuda.OutOfMemoryError  # its only name in torch 2.4 #ignore-cuda
+
+
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
+def default_store() -> Any:
+    """A script that let torch make the store has no reference to it."""
+    return distributed_c10d._get_default_store()
+
+
+def has_views(tensor: torch.Tensor) -> bool:
+    """Whether another tensor lives in its storage. A base doesn't know its views."""
+    storage = tensor.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # it, and ``storage``
+
+
+def node_class_of(function: Any) -> Any:
+    """To recognise the nodes of an autograd function without comparing names."""
+    return function._backward_cls
+
+
+@functools.lru_cache(maxsize=1024)
+def saved_tensor_names(node_class: type) -> list[str]:
+    """Hooks for all saved tensors would displace checkpointing's. These attributes take a hook for one."""
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
+def compiler_in_use() -> bool:
+    """The public test says only whether it is tracing at this moment."""
+    return bool(getattr(torch._dynamo.convert_frame, "FRAME_COUNTER", True))
+
+
+def keep_from_compiler(function: Callable[..., Any]) -> None:
+    """``torch.compiler.disable`` would cost a wrapper in each call."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+# torch has no way to list hooks.
+
+
+def backward_hook_tables(model: Any) -> Iterator[Any]:
+    """Each maps the ids of handles to hooks, or is None."""
+    return itertools.chain(
+        (every_module._global_backward_hooks, every_module._global_backward_pre_hooks),
+        *((module._backward_hooks, module._backward_pre_hooks) for module in model.modules()),
+        *((param._backward_hooks, gradient_hook_table(param)) for param in model.parameters()),
+    )
+
+
+gradient_hook_table = operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+def has_backward_hooks(module: Any) -> bool:
+    return bool(module._backward_hooks)
+
+
+def count_hooks_before(module: Any) -> int:
+    return len(module._forward_pre_hooks)
+
+
+def count_hooks_after(module: Any) -> int:
+    """Those that get the output of ``module``, or hook its node."""
+    on_all = len(every_module._global_forward_hooks) + len(every_module._global_backward_hooks)
+    return on_all + len(module._forward_hooks) + len(module._backward_hooks)

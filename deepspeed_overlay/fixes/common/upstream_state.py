@@ -1,0 +1,40 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Reads the state that DeepSpeed's releases keep in different ways. Call these through the module."""
+
+from typing import Any
+
+CONTEXT_DEPTH = "_ds_z3_gathered_param_context_depth"
+HOOKS_PER_BACKWARD = 1  # that engine.backward() puts on the loss
+
+
+def at_boundary(optimizer: Any) -> bool:
+    """Whether this backward is the last of its step."""
+    return bool(optimizer.is_gradient_accumulation_boundary())
+
+
+def knows_boundaries(engine: Any) -> bool:
+    """Otherwise any backward may turn out to be the last."""
+    return bool(getattr(engine._config, "managed_gradient_accumulation", True))
+
+
+def held_by_user(param: Any) -> bool:
+    """Whether ``param`` is inside ``GatheredParameters``."""
+    return bool(getattr(param, CONTEXT_DEPTH, 0))
+
+
+def is_quantized(param: Any) -> bool:
+    return hasattr(param.ds_tensor, "ds_quant_scale") or hasattr(param.ds_secondary_tensor, "ds_quant_scale")
+
+
+def gradient_sums(optimizer: Any, ds_ids: list[int]) -> list[Any]:
+    """This rank's partitions of those ZeRO-3 weights' gradients."""
+    by_id = optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+    return [by_id[ds_id] for ds_id in ds_ids]
+
+
+def sums_begun(optimizer: Any) -> set[int] | None:
+    """The ZeRO-3 optimizer's own record of the weights that have had a gradient in this step, if it goes by one."""
+    begun: set[int] = optimizer._offload_boundary_param_ids
+    return begun

@@ -1,0 +1,126 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Decides whether a ZeRO-3 engine gets the gather schedule, and with which limits."""
+
+from typing import Any
+
+import torch
+from deepspeed import comm as dist
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+
+from ..common import upstream_state
+from ..common.consensus import Consensus
+from ..common.engine_log import Obstacles, fix_applies, report, report_lost_gains
+from ..common.hook_watch import HookWatch
+from ..common.rank_check import state_terms
+from ..common.streams import BATCH_BYTES_PER_RANK, communication_stream
+from .gather import WeightGatherer, gathered_bytes
+from .gradients import GradientRelease
+from .module_hooks import ModuleHooks
+from .plan import Limits, auto_prefetch_bytes
+from .schedule import GatherSchedule
+
+
+def attach_gather_schedule(engine: Any, optimizer: Any, more_obstacles: Obstacles = ()) -> None:
+    offload = getattr(optimizer, "parameter_offload", optimizer)
+    if not isinstance(offload, DeepSpeedZeRoOffload):
+        return
+    config = engine._config.zero_config
+    params = list(engine.module.parameters())
+    trains = optimizer is not offload
+    obstacles = {
+        type(optimizer).__name__: trains and type(optimizer) is not DeepSpeedZeroOptimizer_Stage3,
+        "a world size of 1": all(dist.get_world_size(param.ds_process_group) == 1 for param in params),
+        "NVMe offload": (trains and optimizer.swap_optimizer) or any(p.nvme_swapper is not None for p in params),
+        "hpZ with parameter offload": offload.offload_device is not None and config.zero_hpz_partition_size > 1,
+        "quantized weights": config.zero_quantized_weights
+        or config.zero_quantized_nontrainable_weights
+        or any(map(upstream_state.is_quantized, params)),
+        "quantized gradients": config.zero_quantized_gradients,
+        "stage3_use_all_reduce_for_fetch_params": config.use_all_reduce_for_fetch_params,
+        "stage3_module_granularity_threshold": offload.fast_sharding_for_leaf_module,
+        "reduce_scatter=false": trains and not optimizer.reduce_scatter,
+        "expert parallelism": engine.has_moe_layers,
+        "another engine that gathers for this model": hasattr(vars(engine.module).get("pre_bwd_fn"), "offload"),
+    }
+    coordinator = offload.param_coordinator
+    if fix_applies(engine, "event_release", obstacles, more_obstacles):
+        limits = _limits(engine, offload)
+        gatherer = WeightGatherer(limits.batch_bytes, limits.launch_bytes)
+        state_terms(engine, "event_release", **vars(limits), coalesced=gatherer.coalesces)
+        consensus = Consensus(params[0].ds_process_group)
+        gradients = _attach_gradient_release(engine, optimizer, limits, consensus) if trains else None
+        schedule = GatherSchedule(offload.module, limits, gatherer, consensus, gradients)
+        coordinator.module_hooks = ModuleHooks(offload.module, schedule, gradients)
+        for handle in (*offload.forward_hooks, *offload.backward_hooks):
+            handle.remove()
+        offload.forward_hooks, offload.backward_hooks = coordinator.module_hooks.register(offload.module), []
+        report(engine, f"event_release is on, prefetching {limits.prefetch_bytes / 1e6:,.0f} MB ahead")
+        report_lost_gains(engine)
+    else:
+        coordinator.fences_shard_writes = engine._config.zero_overlay.event_release
+
+
+def begin_zero3_forward(optimizer: Any) -> None:
+    """Call as the engine's forward begins."""
+    coordinator = getattr(getattr(optimizer, "parameter_offload", optimizer), "param_coordinator", None)
+    if coordinator is not None and coordinator.module_hooks is not None:
+        coordinator.module_hooks.begin_engine_forward()
+
+
+def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits, consensus: Consensus) -> GradientRelease:
+    """Goes with the gather schedule: each lets the host run ahead, which the other's stock form can't bound."""
+    budget = engine._config.zero_overlay.reduce_budget
+    gradients = optimizer.gradient_release = GradientRelease(
+        optimizer,
+        HookWatch(engine, optimizer, consensus),
+        limits.prefetch_bytes if budget is None else budget,
+        limits.outlier_bytes,
+        upstream_state.knows_boundaries(engine),
+    )
+    state_terms(engine, "its gradients", reduce_bucket_size=optimizer.reduce_bucket_size)
+    if engine.zero_overlap_comm() and optimizer.reduce_and_partition_stream is not None:
+        optimizer.reduce_and_partition_stream = communication_stream()
+    for bucket in optimizer.ipg_buckets.values():
+        bucket.buffer = None
+    return gradients
+
+
+def _block_bytes(model: Any) -> int:
+    """The largest block in the list of blocks that makes up most of the model, or the whole if there is none."""
+
+    def size(module: Any) -> int:
+        return sum(map(gathered_bytes, module.parameters()))
+
+    whole = size(model)
+    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList | torch.nn.Sequential)]
+    stacks = [stack for stack in lists if 2 * size(stack) > whole]
+    return max(map(size, stacks[-1].children()), default=whole) if stacks else whole
+
+
+def _limits(engine: Any, offload: Any) -> Limits:
+    params = list(engine.module.parameters())
+    element_size = max(params, key=gathered_bytes).ds_tensor.element_size()
+    batch_bytes = BATCH_BYTES_PER_RANK * dist.get_world_size()
+    sizes = [sum(map(gathered_bytes, module.parameters(recurse=False))) for module in engine.module.modules()]
+    typical_bytes = min(auto_prefetch_bytes(sizes), _block_bytes(engine.module))
+    prefetch_bytes = engine._config.zero_overlay.prefetch_budget
+    if prefetch_bytes is None:
+        prefetch_bytes = max(typical_bytes, offload._prefetch_bucket_sz * element_size)
+    if offload._prefetch_bucket_sz == 0:
+        prefetch_bytes = 0
+    prefetch_bytes = min(prefetch_bytes, offload._max_available_parameters_in_numel * element_size)
+    if prefetch_bytes:
+        batch_bytes = min(batch_bytes, prefetch_bytes // 2)
+    if engine.zero_allgather_sequential():
+        batch_bytes = 0
+    return Limits(
+        prefetch_bytes,
+        batch_bytes,
+        max(prefetch_bytes, typical_bytes),
+        offload._max_available_parameters_in_numel,
+        offload._max_reuse_distance_in_numel,
+        offload._prefetch_bucket_sz,
+    )

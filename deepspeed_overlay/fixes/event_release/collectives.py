@@ -1,0 +1,71 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""ZeRO-3's collectives, without the wrappers that have nothing to do. On short sequences ZeRO-3 waits for the host."""
+
+import weakref
+from typing import Any
+
+import torch
+from deepspeed import comm as dist
+from deepspeed.comm.torch import TorchBackend
+from deepspeed.utils.logging import print_dist
+from deepspeed.utils.torch import required_torch_version
+
+from ..common.c10d import all_gather_coalesced, group_or_world, is_gloo
+from ..common.settings import BLOCK
+
+_needs_staging: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+_coalesces: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+def all_gather(output: torch.Tensor, shard: torch.Tensor, group: Any) -> None:
+    if _wrappers_are_idle(output.device, group):
+        dist.comm.cdb.all_gather_function(output, shard, group=group)
+    else:
+        dist.all_gather_into_tensor(output, shard, group=group)
+
+
+def reduce_scatter(output: torch.Tensor, source: torch.Tensor, group: Any) -> None:
+    if _wrappers_are_idle(output.device, group):
+        dist.comm.cdb.reduce_scatter_function(output, source, group=group)
+    else:
+        dist.reduce_scatter_tensor(output, source, group=group)
+
+
+def can_coalesce(device: torch.device) -> bool:
+    """Whether ``all_gather_each`` may be used. Before torch 2.8 it would call ``record_stream`` on the outputs."""
+    return required_torch_version(min_version=2.8) and _wrappers_are_idle(device, None)
+
+
+def all_gather_each(outputs: list[torch.Tensor], shards: list[torch.Tensor], group: Any) -> None:
+    """Several gathers on the current stream with no copy, in one launch if the backend can."""
+    group = group_or_world(group)
+    if group not in _coalesces:
+        _coalesces[group] = _backend_coalesces(group, outputs[0])
+    if _coalesces[group]:
+        all_gather_coalesced(outputs, shards, group)
+    else:
+        for output, shard in zip(outputs, shards, strict=True):
+            all_gather(output, shard, group)
+
+
+def _backend_coalesces(group: Any, like: torch.Tensor) -> bool:
+    """Only a call tells. A backend that lacks it, as under TORCH_DISTRIBUTED_DEBUG=DETAIL, refuses before it sends."""
+    try:
+        all_gather_coalesced([like.new_empty(dist.get_world_size(group))], [like.new_zeros(1)], group)
+    except RuntimeError as error:
+        print_dist(f"{BLOCK}: ZeRO-3 gains less, because it must gather weight by weight ({error})", ranks=[0])
+        return False
+    return True
+
+
+def _wrappers_are_idle(device: torch.device, group: Any) -> bool:
+    """They log, use ROCm's copy engines, and take device tensors through the host for gloo."""
+    backend = dist.comm.cdb
+    if type(backend) is not TorchBackend or dist.comm.comms_logger.enabled:
+        return False
+    group = group_or_world(group)
+    if (staged := _needs_staging.get(group)) is None:
+        staged = _needs_staging[group] = is_gloo(group)
+    return not ((staged or torch.version.hip) and device.type == "cuda")

@@ -1,0 +1,159 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Gathers ZeRO-3 weights on a side stream, into memory that comes back without ``record_stream``.
+
+Note [Home stream]
+    A gathered weight is allocated on the stream that computes, its home, and not on the gather stream. Dropping it
+    is then ordered after its last use by that stream's own order, and activations, gradients and the next weight
+    can reuse it at once. In return the gather stream waits for an event on the home stream before it writes. That
+    event follows the release of whatever held the memory before, and any write to the shards. It precedes the
+    current module's kernels, so the gather runs under them.
+
+Note [Hand-back]
+    The home stream's order doesn't cover a gather that it never waited for, nor a module that ran on another stream.
+    The home stream waits for those when the storage dies. That can be long after the release, because autograd may
+    have saved a view.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.partition_parameters import get_allgather_dtype
+
+from ..common.streams import Event, Stream, communication_stream, labelled, record_event, switched_to
+from .collectives import all_gather, all_gather_each, can_coalesce
+
+# Smaller weights are copied into one message, since each gather of a coalesced launch still has its own latency.
+_COALESCED_BYTES_PER_RANK = 256 * 2**10
+
+
+class GatheredWeight:
+    """The event after which a gathered weight is filled, and the streams that read it."""
+
+    def __init__(self, tensor: torch.Tensor, home: Stream, filled: Event) -> None:
+        self._filled = filled
+        self._readers: set[Stream] = set()
+        if filled is not None:
+            weakref.finalize(tensor.untyped_storage(), _hand_back, home, filled, self._readers).atexit = False
+
+    @labelled("wait_for_gather")
+    def wait(self, stream: Stream) -> None:
+        """Order ``stream`` after the gather. Every stream that reads the weight calls this first."""
+        if self._filled is not None and stream not in self._readers:
+            stream.wait_event(self._filled)
+            self._readers.add(stream)
+
+
+def _hand_back(home: Stream, filled: Event, readers: set[Stream]) -> None:
+    """See Note [Hand-back]."""
+    if not readers:
+        home.wait_event(filled)
+    for reader in readers - {home}:
+        home.wait_stream(reader)
+
+
+class WeightGatherer:
+    """Owns the gather stream."""
+
+    def __init__(self, batch_bytes: int, launch_bytes: int = 0) -> None:
+        """A copied message is full at ``batch_bytes``. A coalesced one costs no memory, and fills ``launch_bytes``."""
+        self._stream = None if get_accelerator().is_synchronized_device() else communication_stream()
+        self._device = torch.device(get_accelerator().current_device_name())
+        self._batch_bytes = batch_bytes
+        self._launch_bytes = max(batch_bytes, launch_bytes)
+        self._coalesced_bytes = _COALESCED_BYTES_PER_RANK * dist.get_world_size()
+        self.coalesces = can_coalesce(self._device)
+
+    def start(self, params: Sequence[Any], home: Stream) -> Iterator[tuple[Any, torch.Tensor, GatheredWeight]]:
+        """Start to gather ``params``, which every rank gives in the same order. ``home`` is the current stream."""
+        batches = [params] if len(params) == 1 else self._batches(params)
+        memory = self._allocate(batches)
+        if self._stream is not None:
+            self._stream.wait_stream(home)  # Note [Home stream]
+        for batch, outputs in zip(batches, memory, strict=True):
+            with switched_to(self._stream):
+                _all_gather(batch, outputs, len(batch) > 1 and self._is_coalesced(batch[0]))
+            filled = None if self._stream is None else record_event(self._stream)
+            for param, output in zip(batch, outputs, strict=True):
+                unpadded = output if param.ds_numel == param.ds_numel_aligned else output[: param.ds_numel]
+                yield param, unpadded.view(size=param.ds_shape), GatheredWeight(output, home, filled)
+
+    def _allocate(self, batches: Sequence[Sequence[Any]]) -> list[list[torch.Tensor]]:
+        if torch.is_inference_mode_enabled():  # a weight may stay for training, which can't save such a tensor
+            with torch.inference_mode(False):
+                return self._allocate(batches)
+        return [
+            [torch.empty(p.ds_numel_aligned, dtype=p.ds_tensor.dtype, device=self._device) for p in batch]
+            for batch in batches
+        ]
+
+    def _batches(self, params: Sequence[Any]) -> list[list[Any]]:
+        """Large weights alone and small ones together, in the order in which they are first needed."""
+        batches: list[list[Any]] = []
+        filling: dict[tuple[Any, torch.dtype, bool], tuple[list[Any], int]] = {}
+        for param in params:
+            nbytes, coalesced = gathered_bytes(param), self._is_coalesced(param)
+            full = self._launch_bytes if coalesced else self._batch_bytes
+            if nbytes >= full:
+                batches.append([param])
+                continue
+            kind = (_source(param)[1], get_allgather_dtype(param, param.ds_tensor), coalesced)
+            batch, total = filling.pop(kind, ([], 0))
+            if not batch:
+                batches.append(batch)
+            batch.append(param)
+            if total + nbytes < full:
+                filling[kind] = (batch, total + nbytes)
+        return batches
+
+    def _is_coalesced(self, param: Any) -> bool:
+        """Only a weight that travels as it is. The backends know no complex numbers, which torch has to convert."""
+        if not self.coalesces or gathered_bytes(param) < self._coalesced_bytes:
+            return False
+        dtype = param.ds_tensor.dtype
+        return not dtype.is_complex and get_allgather_dtype(param, param.ds_tensor) is dtype
+
+
+def gathered_bytes(param: Any) -> int:
+    return int(param.ds_numel * param.ds_tensor.element_size())
+
+
+def _source(param: Any) -> tuple[torch.Tensor, Any]:
+    """The shard to send, and its group. Under hpZ that is the secondary shard, from first use to the next step."""
+    if param.ds_secondary_tensor is not None:
+        return param.ds_secondary_tensor, param.ds_zero_param_process_group
+    return param.ds_tensor, param.ds_process_group
+
+
+def _all_gather(params: Sequence[Any], outputs: list[torch.Tensor], coalesced: bool) -> None:
+    """One collective on the current stream, which also owns the temporaries.
+
+    The call is a blocking one, which holds up the stream and not the host. Before torch 2.8 an asynchronous one would
+    make NCCL call ``record_stream`` on the output.
+    """
+    group, device = _source(params[0])[1], outputs[0].device
+    wire_dtype = get_allgather_dtype(params[0], params[0].ds_tensor)
+    shards = [_source(param)[0] for param in params]
+    if any(shard.device != device or shard.dtype != wire_dtype for shard in shards):
+        shards = [shard.to(device, wire_dtype, non_blocking=True) for shard in shards]
+    if len(params) == 1 and outputs[0].dtype == wire_dtype:
+        all_gather(outputs[0], shards[0], group)
+        return
+    if coalesced:
+        all_gather_each(outputs, shards, group)
+        return
+    sizes = [shard.numel() for shard in shards]
+    ranks = dist.get_world_size(group)
+    staging = torch.empty(ranks, sum(sizes), dtype=wire_dtype, device=device)
+    all_gather(staging.view(-1), torch.cat(shards), group)
+    blocks = [output.view(ranks, size) for output, size in zip(outputs, sizes, strict=True)]
+    if all(block.dtype == wire_dtype and block.numel() for block in blocks):
+        torch.split_with_sizes_copy(staging, sizes, dim=1, out=blocks)  # one kernel
+    else:
+        for block, columns in zip(blocks, staging.split_with_sizes(sizes, dim=1), strict=True):
+            block.copy_(columns)

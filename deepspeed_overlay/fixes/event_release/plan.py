@@ -1,0 +1,147 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""When to gather and release each ZeRO-3 weight, worked out once from the recorded trace.
+
+The plan depends on the trace and the limits alone, never on timing, so every rank reaches the same one.
+"""
+
+import bisect
+import enum
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_TYPICAL_MODULES_AHEAD = 3  # about one transformer block
+_BATCHES_TO_A_LAUNCH = 8
+
+
+class Weight(NamedTuple):
+    id: int
+    numel: int
+    nbytes: int
+    persistent: bool = False
+
+
+class Step(NamedTuple):
+    """One module call, forward or backward. ``recompute`` marks a forward that checkpointing runs in backward."""
+
+    weights: Sequence[Weight]
+    recompute: bool = False
+
+
+@dataclass(frozen=True)
+class Limits:
+    prefetch_bytes: int  # prefetch stops at the weight that crosses this
+    batch_bytes: int  # and resumes when there is this much room, so that small weights share a collective
+    outlier_bytes: int  # a larger weight, such as an LM head, sets the peak: nothing is prefetched beside it
+    max_live_numel: int
+    max_reuse_numel: int
+    stock_prefetch_numel: int = 0
+
+    @property
+    def launch_bytes(self) -> int:
+        """Weights that start together share a launch up to this size. A module waits for all of its launch."""
+        return min(self.prefetch_bytes // 2, _BATCHES_TO_A_LAUNCH * self.batch_bytes)
+
+
+class Reuse(enum.Enum):
+    """Who keeps a weight that its module has finished with."""
+
+    PLANNED = enum.auto()
+    ON_STOCK = enum.auto()
+    NONE = enum.auto()
+
+
+class _Gather(NamedTuple):
+    weight: Weight
+    needed_at: int
+    released_at: int  # the step that released it last, or -1
+
+
+def auto_prefetch_bytes(module_bytes: Sequence[int]) -> int:
+    """A prefetch distance for a model whose modules have these sizes. It doesn't grow with depth.
+
+    The typical module is the median by bytes, which ignores both the many norms and the few embeddings.
+    """
+    sizes = sorted(module_bytes)
+    running = list(itertools.accumulate(sizes))
+    return _TYPICAL_MODULES_AHEAD * sizes[bisect.bisect_left(running, running[-1] / 2)] if sizes else 0
+
+
+def _moved_before(steps: Sequence[Step], size: Callable[[Weight], int]) -> list[int]:
+    return [0, *itertools.accumulate(sum(size(w) for w in step.weights if not w.persistent) for step in steps)]
+
+
+class GatherPlan:
+    def __init__(self, steps: Sequence[Step], limits: Limits) -> None:
+        self._uses: dict[int, list[int]] = defaultdict(list)
+        self._kept: set[tuple[int, int]] = set()  # (weight id, step) of each use that the next use reuses
+        self._numel_before = _moved_before(steps, lambda weight: weight.numel)
+        # Stock's prefetch also keeps whatever it reaches, which in a small model is everything.
+        whole = sum(weight.numel for weight in {weight for step in steps for weight in step.weights})
+        fits = whole <= min(limits.max_live_numel, max(limits.max_reuse_numel, limits.stock_prefetch_numel))
+        self._stock_distance = math.inf if fits else limits.max_reuse_numel
+        self.prefetch = self._schedule(steps, self._find_gathers(steps, limits), limits)
+        """For each step, the ids of the weights to start gathering before its module runs."""
+
+    def reuse(self, weight_id: int, steps_done: int) -> Reuse:
+        uses = self._uses.get(weight_id, [])
+        done = bisect.bisect_left(uses, steps_done)
+        if not 0 < done < len(uses):
+            return Reuse.NONE
+        if (weight_id, uses[done - 1]) in self._kept:
+            return Reuse.PLANNED
+        distance = self._numel_before[uses[done]] - self._numel_before[steps_done]
+        return Reuse.ON_STOCK if distance < self._stock_distance else Reuse.NONE
+
+    def _find_gathers(self, steps: Sequence[Step], limits: Limits) -> list[_Gather]:
+        """Decide which uses reuse a gathered weight. Returns the others, in order."""
+        bytes_before, numel_before = _moved_before(steps, lambda weight: weight.nbytes), self._numel_before
+
+        def worth_keeping(last: int, now: int) -> bool:
+            # A weight inside the prefetch distance would be gathered again at once. A recomputed one is about to
+            # run backward, and releasing it would send every weight a third time.
+            near = bytes_before[now] - bytes_before[last + 1] <= limits.prefetch_bytes
+            allowed = numel_before[now] - numel_before[last + 1] < min(limits.max_reuse_numel, limits.max_live_numel)
+            return allowed and (near or steps[last].recompute)
+
+        gathers = []
+        for index, step in enumerate(steps):
+            for weight in step.weights:
+                uses = self._uses[weight.id]
+                if uses and (weight.persistent or worth_keeping(uses[-1], index)):
+                    self._kept.add((weight.id, uses[-1]))
+                else:
+                    gathers.append(_Gather(weight, index, uses[-1] if uses else -1))
+                uses.append(index)
+        return gathers
+
+    def _schedule(self, steps: Sequence[Step], gathers: list[_Gather], limits: Limits) -> list[list[int]]:
+        prefetch: list[list[int]] = [[] for _ in steps]
+        arriving = [0] * len(steps)  # prefetched bytes, by the step that needs them
+        cursor = ahead = live = 0
+        outliers: set[int] = set()  # those in use, or kept for their next use
+        for index, step in enumerate(steps):
+            while cursor < len(gathers) and gathers[cursor].needed_at <= index:  # gathered on demand
+                live += gathers[cursor].weight.numel
+                cursor += 1
+            ahead -= arriving[index]
+            outliers.update(w.id for w in step.weights if w.nbytes > limits.outlier_bytes and not w.persistent)
+            if not outliers and (ahead == 0 or ahead + limits.batch_bytes <= limits.prefetch_bytes):
+                while cursor < len(gathers) and ahead < limits.prefetch_bytes and live < limits.max_live_numel:
+                    weight, needed_at, released_at = gathers[cursor]
+                    if released_at >= index:
+                        break
+                    prefetch[index].append(weight.id)
+                    arriving[needed_at] += weight.nbytes
+                    ahead += weight.nbytes
+                    live += weight.numel
+                    cursor += 1
+            released = [w for w in step.weights if not w.persistent and (w.id, index) not in self._kept]
+            live -= sum(weight.numel for weight in released)
+            outliers.difference_update(weight.id for weight in released)
+        return prefetch

@@ -1,0 +1,88 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Keeps the views that autograd saves, as in ``x @ w.t()``, from holding a released weight in memory.
+
+Each such view is swapped for its shape and offset, and is cut again from the weight that backward gathers. No storage
+is ever freed under a tensor, so a view that the user holds stays valid.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from deepspeed.runtime.zero import partition_parameters  # may be half imported: it needs linear, which needs this
+
+from ..common import torch_private
+
+
+class _View(NamedTuple):
+    param: Any
+    size: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+def unpin_saved_views(params: Sequence[Any], outputs: Sequence[torch.Tensor], first_node: int) -> None:
+    """``params`` are gathered. Covers the nodes that lead to ``outputs``, from the sequence number ``first_node``."""
+    by_address = {param.untyped_storage().data_ptr(): param for param in params}
+    for saved in _saved_tensors(outputs, first_node):
+        # Other hooks, such as checkpointing's, may hold it. Before torch 2.8 there is no way to look, and it stays.
+        tensor = saved.data if getattr(saved, "unpack_hook", True) is None else None
+        # A parameter saved as itself follows its gathers, and has another type.
+        if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_complex():
+            param = by_address.get(tensor.untyped_storage().data_ptr())
+            if param is not None and param.dtype == tensor.dtype:
+                saved.register_hooks(functools.partial(_pack, param), _unpack)
+
+
+def is_scheduled(weight: torch.Tensor) -> bool:
+    return hasattr(weight, "ds_residence")
+
+
+def is_released(weight: torch.Tensor) -> bool:
+    status = getattr(weight, "ds_status", None)  # checkpointing gives a plain tensor
+    return status is partition_parameters.ZeroParamStatus.NOT_AVAILABLE
+
+
+@contextlib.contextmanager
+def gathered_for_one_node(weight: Any) -> Iterator[None]:
+    """A node that runs outside its module's backward finds ``weight`` released, and leaves it so."""
+    if not is_released(weight):
+        yield
+        return
+    weight.all_gather()
+    try:
+        yield
+    finally:
+        weight.partition()
+
+
+def _saved_tensors(outputs: Sequence[torch.Tensor], first_node: int) -> Iterator[Any]:
+    todo: list[Any] = [output.grad_fn for output in outputs]
+    seen = set()
+    while todo:
+        node = todo.pop()
+        if node is None or node in seen or torch_private.node_number(node) < first_node:
+            continue
+        seen.add(node)
+        todo.extend(child for child, _ in node.next_functions)
+        for name in torch_private.saved_tensor_names(node.__class__):
+            try:
+                saved = getattr(node, name)
+            except RuntimeError:
+                continue  # a backward inside the module has freed it
+            yield from saved if isinstance(saved, tuple) else [saved]
+
+
+def _pack(param: Any, view: torch.Tensor) -> _View:
+    return _View(param, view.size(), view.stride(), int(view.storage_offset() - param.storage_offset()))
+
+
+def _unpack(packed: _View) -> torch.Tensor:
+    param = packed.param
+    with gathered_for_one_node(param):
+        view: torch.Tensor = param.data.as_strided(packed.size, packed.stride, param.storage_offset() + packed.offset)
+    return view

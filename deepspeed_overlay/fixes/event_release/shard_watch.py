@@ -1,0 +1,86 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Notices a write to the shard of a ZeRO-3 weight that stays gathered between passes.
+
+A write through ``.data`` or a flat buffer leaves no trace but the numbers, so the shards are compared with snapshots.
+The gathered copy can't serve as one: a script may edit that too, and stock keeps such an edit until the step.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ..common.torch_private import version_of
+from .weight_states import is_gathered
+
+_SNAPSHOT_BYTES = 32 * 2**20  # comparing one takes as much again
+
+
+class _Snapshot:
+    def __init__(self, params: list[Any]) -> None:
+        self.params = params
+        # A write may leave this rank's numbers as they are and change another's. All ranks should notice it.
+        self._versions = [version_of(param.ds_tensor) for param in params]
+        self._bytes = self._read()
+
+    def changed(self) -> list[Any]:
+        now, versions = self._read().to(self._bytes.device), [version_of(param.ds_tensor) for param in self.params]
+        if versions == self._versions and torch.equal(now, self._bytes):
+            return []
+        sizes = [param.ds_tensor.nbytes for param in self.params]
+        pairs = zip(now.split(sizes), self._bytes.split(sizes), versions, self._versions, strict=True)
+        same = [new_version == old_version and torch.equal(new, old) for new, old, new_version, old_version in pairs]
+        return [param for param, is_same in zip(self.params, same, strict=True) if not is_same]
+
+    def _read(self) -> torch.Tensor:
+        return torch.cat([param.ds_tensor for param in self.params]).view(torch.uint8)
+
+
+class ShardWatch:
+    def __init__(self) -> None:
+        self._snapshots: list[_Snapshot] = []
+        self._watched: set[int] = set()
+
+    def watches_any(self, params: Iterable[Any]) -> bool:
+        return bool(self._watched) and any(getattr(param, "ds_id", None) in self._watched for param in params)
+
+    def watch(self, params: Iterable[Any]) -> None:
+        """Those of ``params`` that aren't watched yet have just been gathered."""
+        kinds: dict[tuple[torch.dtype, torch.device], list[list[Any]]] = defaultdict(list)
+        room: dict[tuple[torch.dtype, torch.device], int] = defaultdict(int)
+        for param in params:
+            if param.ds_id not in self._watched:
+                self._watched.add(param.ds_id)
+                kind = (param.ds_tensor.dtype, param.ds_tensor.device)
+                if param.ds_tensor.nbytes >= room[kind]:
+                    kinds[kind].append([])
+                    room[kind] = _SNAPSHOT_BYTES
+                kinds[kind][-1].append(param)
+                room[kind] -= param.ds_tensor.nbytes
+        self._snapshots += [_Snapshot(batch) for batches in kinds.values() for batch in batches]
+
+    def changed(self) -> list[Any]:
+        """The gathered weights whose shards have been written. The others must be given to ``watch`` again."""
+        changed: list[Any] = []
+        intact = []
+        for snapshot in self._snapshots:
+            gathered = list(map(is_gathered, snapshot.params))
+            written = snapshot.changed() if any(gathered) else []
+            changed += filter(is_gathered, written)
+            if all(gathered) and not written:
+                intact.append(snapshot)
+            else:
+                self._watched.difference_update(param.ds_id for param in snapshot.params)
+        self._snapshots = intact
+        return changed
+
+    def clear(self) -> None:
+        self._snapshots, self._watched = [], set()
+
+
+def note_shard_write(param: Any) -> None:
+    """For a call that every rank makes, whatever it does to this rank's numbers."""
+    torch.autograd.graph.increment_version(param.ds_tensor)

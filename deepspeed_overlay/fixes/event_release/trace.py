@@ -1,0 +1,70 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Records which ZeRO-3 weights each pass uses, and follows the plan made from an earlier pass while they match.
+
+A pass runs from one call of the whole model to the next. One that stops early, as evaluation does, still matches.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from deepspeed.runtime.zero.utils import assert_ints_same_as_other_ranks
+
+from .gather import gathered_bytes
+from .plan import GatherPlan, Limits, Reuse, Step, Weight
+
+_LONGEST_TRACE = 200_000  # a script that calls only submodules never ends its pass
+
+_Use = tuple[list[int], bool]  # the ids of a module's weights, and whether checkpointing is recomputing it
+
+
+class GatherTrace:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._params: dict[int, Any] = {}
+        self._uses: list[_Use] = []
+        self._planned_uses: list[_Use] = []
+        self._plan = GatherPlan([], limits)
+        self.on_plan = True
+
+    @property
+    def step(self) -> int:
+        return len(self._uses)
+
+    def needs_only(self, condition: Callable[[Any], bool]) -> bool:
+        """Whether there is a plan, and all of its weights meet ``condition``."""
+        params = (self._params[ds_id] for ids, _ in self._planned_uses for ds_id in ids)
+        return bool(self._planned_uses) and all(map(condition, params))
+
+    def begin_pass(self) -> bool:
+        """If the last pass left the plan, it becomes the plan, which takes every rank. Returns whether it did."""
+        replans = not self.on_plan and len(self._uses) < _LONGEST_TRACE
+        if replans:
+            assert_ints_same_as_other_ranks([ds_id for ids, _ in self._uses for ds_id in ids])
+            weights = {
+                ds_id: Weight(ds_id, param.ds_numel, gathered_bytes(param), param.ds_persist)
+                for ds_id, param in self._params.items()
+            }
+            steps = [Step([weights[ds_id] for ds_id in ids], recompute) for ids, recompute in self._uses]
+            self._plan, self._planned_uses = GatherPlan(steps, self._limits), self._uses
+        self._uses, self.on_plan = [], True
+        return replans
+
+    def advance(self, params: Sequence[Any], recompute: bool) -> list[Any]:
+        """Note that a module needs ``params``. Returns the parameters to prefetch now."""
+        step = len(self._uses)
+        use = ([param.ds_id for param in params], recompute)
+        self.on_plan = self.on_plan and step < len(self._planned_uses) and self._planned_uses[step] == use
+        if self.on_plan or step < _LONGEST_TRACE:
+            self._uses.append(use)
+        if self.on_plan:
+            return [self._params[ds_id] for ds_id in self._plan.prefetch[step]]
+        self._params.update(zip(use[0], params, strict=True))
+        return []
+
+    def reuse(self, param: Any) -> Reuse:
+        """With no plan to follow even a persistent weight is released, as on stock."""
+        if not self.on_plan:
+            return Reuse.NONE
+        return Reuse.PLANNED if param.ds_persist else self._plan.reuse(param.ds_id, len(self._uses))

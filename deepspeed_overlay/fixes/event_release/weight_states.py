@@ -1,0 +1,126 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The state of each ZeRO-3 weight. Nothing else changes it.
+
+Note [Prefetch is private]
+    To DeepSpeed a prefetched weight is ``NOT_AVAILABLE`` until its module claims it. Other code that wants it
+    meanwhile, such as ``GatheredParameters``, gathers its own copy and never meets a weight in flight. Partitioning
+    that copy may change the shard, so it discards ours.
+"""
+
+import enum
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+from ..common import upstream_state
+from ..common.streams import Stream, current_stream, labelled
+from .gather import GatheredWeight, WeightGatherer
+
+
+class State(enum.Enum):
+    RELEASED = enum.auto()  # as far as we go: DeepSpeed may have gathered it for the user
+    PREFETCHED = enum.auto()  # Note [Prefetch is private]
+    IN_USE = enum.auto()  # by the modules in its ds_active_sub_modules
+    KEPT = enum.auto()  # for a later use
+    PERSISTENT = enum.auto()  # kept until the optimizer steps
+
+
+@dataclass(slots=True)
+class _Residence:
+    """A parameter carries this as ``ds_residence``. It doesn't refer back, which would make a cycle."""
+
+    state: State = State.RELEASED
+    copy: GatheredWeight | None = None  # None where DeepSpeed did the gathering
+    unclaimed: torch.Tensor | None = None
+
+    def disown(self) -> None:
+        """Forget our copy, and let the current stream write the shard that its gather read."""
+        if self.copy is not None:
+            self.copy.wait(current_stream())
+        self.state, self.copy, self.unclaimed = State.RELEASED, None, None
+
+
+class WeightStates:
+    def __init__(self, gatherer: WeightGatherer) -> None:
+        self._gatherer = gatherer
+        self._held: dict[int, Any] = {}  # every weight that isn't released, and maybe some that are
+
+    def having(self, state: State) -> list[Any]:
+        return [param for param in self._held.values() if param.ds_residence.state is state]
+
+    def prefetch(self, params: Sequence[Any], stream: Stream) -> None:
+        missing = [p for p in params if not is_gathered(p) and _residence(p).state is not State.PREFETCHED]
+        if missing:
+            for param, tensor, copy in self._gatherer.start(missing, stream):
+                param.ds_residence = _Residence(State.PREFETCHED, copy, tensor)
+                self._held[param.ds_id] = param
+
+    def claim(self, param: Any, stream: Stream) -> bool:
+        """Make a prefetched or gathered weight readable on ``stream``. Returns whether it has only now arrived."""
+        if param.ds_status is ZeroParamStatus.INFLIGHT:
+            raise RuntimeError(f"a module needs {param.ds_summary()}, whose all-gather nobody has waited for")
+        residence, arrives = _residence(param), not is_gathered(param)
+        if residence.copy is not None:
+            residence.copy.wait(stream)
+        if arrives:
+            param.data, param.ds_status = residence.unclaimed, ZeroParamStatus.AVAILABLE
+        elif residence.state is State.PREFETCHED:  # DeepSpeed has gathered it meanwhile
+            residence.copy = None
+        residence.state, residence.unclaimed = State.IN_USE, None
+        self._held[param.ds_id] = param
+        return arrives
+
+    def keep(self, param: Any) -> None:
+        if is_gathered(param):
+            param.ds_residence.state = State.PERSISTENT if param.ds_persist else State.KEPT
+
+    def release(self, param: Any) -> bool:
+        """Unless a module has returned it, or the user, who may have edited it, holds it. Says whether it went."""
+        if param.is_external_param or upstream_state.held_by_user(param):
+            self.keep(param)
+            return False
+        self.evict(param)
+        return True
+
+    @labelled("release_weight")
+    def evict(self, param: Any) -> None:
+        """No module may be using the weight."""
+        self._held.pop(param.ds_id, None)
+        if not is_gathered(param):
+            _residence(param).disown()
+            return
+        needs_secondary = param.ds_zero_param_process_group is not None and param.ds_secondary_tensor is None
+        residence = _residence(param)
+        if residence.copy is None or residence.state is State.PREFETCHED or needs_secondary:
+            param.partition()  # DeepSpeed gathered it, or must cut hpZ's secondary shard from it
+        else:
+            residence.state, residence.copy = State.RELEASED, None
+            param.ds_status = ZeroParamStatus.NOT_AVAILABLE
+            param.data = _no_data(param.dtype, param.device)
+
+    def discard_prefetched(self) -> None:
+        for param in self.having(State.PREFETCHED):
+            self._held.pop(param.ds_id).ds_residence.disown()
+
+
+def is_gathered(param: Any) -> bool:
+    return param.ds_status is not ZeroParamStatus.NOT_AVAILABLE
+
+
+def _residence(param: Any) -> _Residence:
+    if not hasattr(param, "ds_residence"):
+        param.ds_residence = _Residence()
+    residence: _Residence = param.ds_residence
+    return residence
+
+
+@functools.cache
+def _no_data(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)

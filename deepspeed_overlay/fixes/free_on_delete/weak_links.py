@@ -1,0 +1,118 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""References that don't keep a model or its engine alive."""
+
+import contextlib
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+class Tether:
+    """Calls ``function`` for as long as ``owner`` lives, and keeps neither alive.
+
+    The owner holds the function, where the garbage collector can see it, until the tether goes.
+    """
+
+    def __init__(self, owner: Any, function: Callable[..., Any]) -> None:
+        self._owner = weakref.ref(owner)
+        vars(owner).setdefault("_tethered", weakref.WeakKeyDictionary())[self] = function
+
+    def __call__(self, *args: Any) -> Any:
+        owner = self._owner()
+        return None if owner is None else owner._tethered[self](*args)
+
+
+def weakly_bound(method: types.MethodType) -> Callable[..., Any]:
+    """A method that its object can store without making a cycle."""
+    function, reference = method.__func__, weakref.ref(method.__self__)
+    return lambda *args, **kwargs: function(reference(), *args, **kwargs)
+
+
+def untie_closures(item: Any) -> None:
+    """Break the cycles that the functions among the attributes of ``item`` make by referring to it.
+
+    A cycle needs a collection of its own if C++ holds ``item`` until the end of the first.
+    """
+    reference, functions = weakref.ref(item), {}
+    for name, value in list(vars(item).items()):
+        if isinstance(value, types.MethodType) and value.__self__ is item:
+            setattr(item, name, weakly_bound(value))
+        elif isinstance(value, types.FunctionType):
+            functions[name] = value
+    cells = {id(cell): cell for function in functions.values() for cell in function.__closure__ or ()}.values()
+    own = [cell for cell in cells if _contents(cell) is item]
+    if not own:
+        return
+    for cell in own:
+        cell.cell_contents = None
+    for cell in cells:
+        if isinstance(method := _contents(cell), types.BuiltinMethodType) and method.__self__ is item:
+            cell.cell_contents = functools.partial(_call_on, reference, getattr(type(item), method.__name__))
+    for name, function in functions.items():
+        setattr(item, name, functools.partial(_call_with_cells, reference, own, function))
+
+
+def _contents(cell: types.CellType) -> Any:
+    with contextlib.suppress(ValueError):  # it is empty
+        return cell.cell_contents
+
+
+def _call_on(reference: weakref.ref[Any], function: Callable[..., Any], *args: Any) -> Any:
+    return function(reference(), *args)
+
+
+def _call_with_cells(
+    reference: weakref.ref[Any],
+    cells: list[types.CellType],
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    before = cells[0].cell_contents  # they call each other
+    for cell in cells:
+        cell.cell_contents = reference()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        for cell in cells:
+            cell.cell_contents = before
+
+
+class WeakStack:
+    """A stack from which an item disappears when nothing else refers to it."""
+
+    def __init__(self) -> None:
+        self._references: list[weakref.ref[Any]] = []
+
+    def append(self, item: Any) -> None:
+        reference = weakref.ref(item)  # first: it can start a collection, whose finalizers replace the list
+        self._references.append(reference)
+
+    def pop(self) -> Any:
+        while (item := self._references.pop()()) is None:
+            pass
+        return item
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items())
+
+    def __len__(self) -> int:
+        return len(self._items())
+
+    def __getitem__(self, index: int) -> Any:
+        return self._items()[index]
+
+    def __delitem__(self, index: int) -> None:
+        items = self._items()
+        del items[index]
+        self._references = list(map(weakref.ref, items))
+
+    def _items(self) -> list[Any]:
+        items = [item for reference in self._references if (item := reference()) is not None]
+        self._references = list(map(weakref.ref, items))
+        return items

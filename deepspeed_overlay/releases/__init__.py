@@ -1,1 +1,0 @@
-"""All that the overlay knows of the differences between DeepSpeed's releases. No part of the patch series."""

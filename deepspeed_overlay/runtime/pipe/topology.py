@@ -1,0 +1,23 @@
+"""Seam in DeepSpeed's ``runtime/pipe/topology.py``: reuse process groups."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from deepspeed import comm
+from deepspeed.runtime.pipe import topology
+
+from ...fixes.free_on_delete.reused_groups import reused_group
+from ...seams import replace_global
+
+
+class ReusingComm:
+    def new_group(self, ranks: Iterable[int]) -> Any:
+        caller = sys._getframe(1)  # from outside, only the calling line tells what a group is for
+        return reused_group((caller.f_code, caller.f_lineno), ranks)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(comm, name)
+
+
+replace_global(topology, "dist", ReusingComm())

@@ -1,0 +1,37 @@
+"""Finds the waits and fences in the source by their names, so that no list of them can go stale."""
+
+import ast
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+PACKAGE = Path(__file__).resolve().parents[2] / "deepspeed_overlay"
+FENCE_NAME = r"_?wait\w*|synchronize|record_stream|_record_gradient_stream"
+
+
+class Fence(NamedTuple):
+    module: str
+    line: int
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.module.rpartition('.')[2]}.py:{self.line}  {self.source}"
+
+
+def find_fences(package: Path = PACKAGE) -> list[Fence]:
+    """Raises ValueError for a fence that isn't a statement of its own, since that couldn't be taken out."""
+    fences = []
+    for path in sorted(set(package.rglob("*.py")) - {*package.glob("report/*.py"), *package.glob("compare/*.py")}):
+        module = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        statements = {
+            node.value.func: node for node in nodes if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+        }
+        for node in nodes:
+            if isinstance(node, ast.Name | ast.Attribute):
+                name = node.id if isinstance(node, ast.Name) else node.attr
+                if re.fullmatch(FENCE_NAME, name):
+                    if node not in statements:
+                        raise ValueError(f"{path}:{node.lineno}: call {name} in a statement of its own")
+                    fences.append(Fence(module, statements[node].lineno, ast.unparse(statements[node])))
+    return sorted(fences)
