@@ -1,0 +1,67 @@
+"""A folder says what its files may touch."""
+
+import ast
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).resolve().parents[1] / "deepspeed_overlay"
+FIXES = sorted(folder.name for folder in (PACKAGE / "fixes").iterdir() if (folder / "__init__.py").exists())
+
+
+def files(folder):
+    found = sorted((PACKAGE / folder).rglob("*.py"))
+    assert found
+    return found
+
+
+def imports(path):
+    """Full names, with the imported member at the end."""
+    package = ".".join(path.relative_to(PACKAGE.parent).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def own_imports(folder, outside):
+    """What the files of `folder` import of the overlay, apart from what lies in the packages `outside`."""
+    allowed = tuple(f"{PACKAGE.name}.{name}." for name in outside)
+    names = ((path.name, name) for path in files(folder) for name in imports(path))
+    return [(file, name) for file, name in names if name.startswith(PACKAGE.name) and not name.startswith(allowed)]
+
+
+@pytest.mark.parametrize("fix", FIXES)
+def test_a_fix_imports_only_itself_and_what_is_common(fix):
+    assert own_imports(f"fixes/{fix}", outside=[f"fixes.{fix}", "fixes.common"]) == []
+
+
+@pytest.mark.parametrize("folder", ["runtime", "compat"])
+def test_nothing_that_trains_imports_a_command(folder):
+    assert own_imports(folder, outside=["fixes", "seams", "compat", folder]) == []
+
+
+def test_runtime_holds_mirrors_only():
+    upstream = Path(importlib.util.find_spec("deepspeed").origin).parent
+    assert [path for path in files("runtime") if not (upstream / path.relative_to(PACKAGE)).exists()] == []
+
+
+@pytest.mark.parametrize(
+    ("pattern", "only_in"),
+    [
+        (
+            r"torch(\.[a-z]\w*)*\._[A-Za-z]|from torch\S* import _|\._(version|cdata|backward_cls)\b",
+            ["torch_private.py"],
+        ),
+        (r"\._(global_)?(forward|backward|post_accumulate_grad)(_pre)?_hooks", ["torch_private.py"]),
+        (r"torch\.distributed", ["c10d.py"]),
+        (r"excepthook|_getframe|walk_stack|inspect\.(stack|currentframe)|deepspeed\.__version__", []),
+    ],
+    ids=["private_torch", "hook_tables", "torch_distributed", "nothing_global"],
+)
+def test_what_only_one_file_of_the_fixes_may_use(pattern, only_in):
+    assert [path.name for path in files("fixes") if re.search(pattern, path.read_text())] == only_in
