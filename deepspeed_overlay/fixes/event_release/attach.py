@@ -54,6 +54,7 @@ def attach_gather_schedule(engine: Any, optimizer: Any, more_obstacles: Obstacle
         gradients = _attach_gradient_release(engine, optimizer, limits, consensus) if trains else None
         schedule = GatherSchedule(offload.module, limits, gatherer, consensus, gradients)
         coordinator.module_hooks = ModuleHooks(offload.module, schedule, gradients)
+        coordinator.fences_shard_writes = False  # the schedule orders its own gathers
         for handle in (*offload.forward_hooks, *offload.backward_hooks):
             handle.remove()
         offload.forward_hooks, offload.backward_hooks = coordinator.module_hooks.register(offload.module), []
