@@ -1,0 +1,1 @@
+"""Maintains the patch series. CONTRIBUTING.md has the workflow."""
