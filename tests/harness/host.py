@@ -1,5 +1,6 @@
 """Forks the ranks that the driver asks for, and kills the ones before them."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -15,6 +16,8 @@ from . import rank as rank_process
 def host(own_rank=None):
     """Serve `own_rank`, or every rank, until the driver closes or goes away."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    rank_process.import_ahead()
+    gc.freeze()
     store = rank_process.connect()
     generation = 0
     children = {}
@@ -33,7 +36,7 @@ def host(own_rank=None):
                 if child.exitcode is not None:
                     store.set(f"{generation}/died/{rank}", json.dumps(["failed", f"exited with {child.exitcode}"]))
                     del children[rank]
-            time.sleep(0.05)
+            time.sleep(0.03)
     except torch.distributed.DistError:
         return  # the driver has gone
     finally:

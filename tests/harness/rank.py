@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import importlib
 import io
@@ -16,7 +17,6 @@ from pathlib import Path
 import deepspeed
 import pytest
 import torch
-import torch._dynamo  # slow to import, so the host does it once for all its ranks
 from deepspeed.accelerator import get_accelerator
 
 from deepspeed_overlay.compare.shared_card import pose_as_host
@@ -29,6 +29,13 @@ FOREVER = timedelta(days=1)
 
 def connect():
     return torch.distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=FOREVER)
+
+
+def import_ahead():
+    """What the first engine would import, for seconds. The host does it once for all its ranks."""
+    importlib.import_module("torch._dynamo")
+    if get_accelerator().device_name() == "cpu":  # it loads the compiler, after which CUDA might not survive a fork
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 def serve(generation, rank, local_rank, world_size):
@@ -61,7 +68,9 @@ def _join(store, rank, local_rank, world_size):
         local_rank %= cards
         torch.cuda.set_device(local_rank)
     else:
-        type(get_accelerator()).is_fp16_supported = lambda _: True  # torch has fp16 on any CPU, if slowly
+        cpu = type(get_accelerator())
+        cpu.is_fp16_supported = lambda _: True  # torch has fp16 on any CPU, if slowly
+        cpu.device_count = functools.cache(cpu.device_count)  # each call starts numactl
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(world_size))
     backend = get_accelerator().communication_backend_name()
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=world_size)

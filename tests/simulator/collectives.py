@@ -8,7 +8,6 @@ from unittest import mock
 
 import deepspeed.comm
 import torch
-from torch.utils._pytree import tree_map_only
 
 from .kernels import tensors_in
 
@@ -46,16 +45,22 @@ class Work:
         self._tensors = None
 
 
+def _copied(value):
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    return [_copied(item) for item in value] if isinstance(value, list | tuple) else value
+
+
 def _run_on_copies(real, values, written):
     """gloo's threads let go of their tensors late, which would make frees, and so peaks, depend on timing."""
-    copies = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), values)
+    copies = {name: _copied(value) for name, value in values.items()}
     real(**{**copies, "async_op": False})
     for argument in written:
         for tensor, copy in zip(tensors_in(values[argument]), tensors_in(copies[argument]), strict=True):
             tensor.data.copy_(copy)
 
 
-def collective_patches(timeline, memory, kernels):
+def collective_patches(timeline, memory):
     backend = deepspeed.comm.comm.cdb
     group_streams = {}
 
@@ -69,12 +74,12 @@ def collective_patches(timeline, memory, kernels):
                     group, timeline.new_stream("NCCL stream")
                 )
                 stream.follow(caller.clock)
-            with kernels.unwatched():
+            with torch._C._DisableTorchDispatch():
                 _run_on_copies(real, values, written)
             operation = stream.issue(name)
             for argument, value in values.items():
                 for tensor in tensors_in(value):
-                    memory.access(tensor, argument in written, operation)
+                    memory.access(tensor, argument in written, operation, memory.block(tensor))
             if values.get("async_op"):
                 return Work(timeline, operation, tensors_in(list(values.values())))
             if name == "barrier":

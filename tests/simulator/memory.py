@@ -51,6 +51,9 @@ class Race(NamedTuple):
 
 def byte_runs(tensor):
     size = tensor.element_size()
+    if tensor.is_contiguous():
+        start = tensor.storage_offset() * size
+        return [(start, start + tensor.numel() * size)]
     dimensions = sorted((stride, length) for stride, length in zip(tensor.stride(), tensor.shape, strict=True))
     run, gaps = 1, []
     for stride, length in dimensions:
@@ -75,7 +78,7 @@ class Memory:
         self._blocks = {}
         self._leftovers = defaultdict(dict)  # home -> stream -> its last access to memory since freed
         self._deferred = []  # (bytes, clock) of blocks freed after record_stream
-        self._finalizers = []
+        self._watchers = {}
 
     def knows(self, tensor):
         return tensor.untyped_storage()._cdata in self._blocks
@@ -83,10 +86,12 @@ class Memory:
     def block(self, tensor):
         """A tensor from before the simulation has no history, and isn't counted."""
         storage = tensor.untyped_storage()
-        if storage._cdata not in self._blocks:
-            self._blocks[storage._cdata] = Block(0, self._timeline.default)
-            self._finalizers.append(weakref.finalize(storage, self._free, storage._cdata))
-        return self._blocks[storage._cdata]
+        key = storage._cdata
+        block = self._blocks.get(key)
+        if block is None:
+            block = self._blocks[key] = Block(0, self._timeline.default)
+            self._watchers[key] = weakref.ref(storage, lambda _: self._free(key))
+        return block
 
     def allocate(self, tensor, stream):
         nbytes = tensor.untyped_storage().nbytes()
@@ -97,30 +102,33 @@ class Memory:
         block.accesses = [Access(0, nbytes, True, operation, True) for operation in previous if operation]
         self.allocated_bytes += nbytes
         self.peak_bytes = max(self.peak_bytes, self._active_bytes())
+        return block
 
-    def access(self, tensor, writes, operation):
+    def access(self, tensor, writes, operation, block):
         if tensor.numel() == 0:
             return
-        block = self.block(tensor)
+        host, clock = self._timeline.host, operation.clock
         for start, end in byte_runs(tensor):
             access = Access(start, end, writes, operation)
             remembered = [access]
-            for old in block.accesses:
-                if old.operation.done_by(self._timeline.host):
+            for old in block.accesses:  # the simulator's hottest loop, so done_by() is written out
+                old_start, old_end, old_writes, earlier, _ = old
+                if host.get(earlier.stream, 0) >= earlier.tick:
                     continue
-                ordered = operation.waits_for(old.operation)
-                if not ordered and (writes or old.writes) and start < old.end and old.start < end:
-                    self.races.append(Race(old, access))
-                if not (ordered and start <= old.start and old.end <= end and (writes or not old.writes)):
-                    remembered.append(old)
+                if clock.get(earlier.stream, 0) < earlier.tick:
+                    if (writes or old_writes) and start < old_end and old_start < end:
+                        self.races.append(Race(old, access))
+                elif start <= old_start and old_end <= end and (writes or not old_writes):
+                    continue
+                remembered.append(old)
             block.accesses = remembered
 
     def close(self):
-        for finalizer in self._finalizers:
-            finalizer.detach()
+        self._watchers.clear()
 
     def _free(self, key):
         block = self._blocks.pop(key)
+        self._watchers.pop(key, None)
         self.allocated_bytes -= block.nbytes
         # The allocator puts an event on each recorded stream now, and withholds the block until they have passed.
         fences = [stream.clock for stream in block.recorded - {block.home}]
@@ -130,10 +138,14 @@ class Memory:
         for access in block.accesses:
             operation = access.operation
             known = leftovers.get(operation.stream)
-            if not any(map(operation.done_by, fences)) and (known is None or operation.waits_for(known)):
+            if known is not None and not known.done_by(operation.clock):
+                continue
+            if not fences or not any(map(operation.done_by, fences)):
                 leftovers[operation.stream] = operation
 
     def _active_bytes(self):
+        if not self._deferred:
+            return self.allocated_bytes
         self._deferred = [entry for entry in self._deferred if not all(map(self._timeline.query, entry[1]))]
         return self.allocated_bytes + sum(nbytes for nbytes, _ in self._deferred)
 

@@ -98,7 +98,7 @@ def simulate(query="late"):
         mock.patch.object(real_accelerator, "ds_accelerator", accelerator),
         mock.patch.object(torch.autograd, "_engine_run_backward", backward),
         mock.patch.object(torch.Tensor, "record_stream", record_stream),
-        *(collective_patches(timeline, memory, kernels) if deepspeed.comm.is_initialized() else []),
+        *(collective_patches(timeline, memory) if deepspeed.comm.is_initialized() else []),
     ]
     with contextlib.ExitStack() as stack:
         stack.callback(memory.close)

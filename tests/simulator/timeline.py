@@ -24,18 +24,23 @@ def caller():
 
 def merged(clock, other):
     """Clocks map a stream to the number of its operations known to be done. They are never changed in place."""
-    return {**clock, **{stream: tick for stream, tick in other.items() if tick > clock.get(stream, 0)}}
+    result = clock.copy()
+    for stream, tick in other.items():
+        if tick > result.get(stream, 0):
+            result[stream] = tick
+    return result
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Operation:
     name: str
     stream: "Stream"
+    tick: int
     clock: dict
     source: str
 
     def done_by(self, clock):
-        return clock.get(self.stream, 0) >= self.clock[self.stream]
+        return clock.get(self.stream, 0) >= self.tick
 
     def waits_for(self, other):
         """Whether this can't start until `other` has finished."""
@@ -57,8 +62,10 @@ class Stream:
 
     def issue(self, name):
         """Queue an operation. It follows all that the host knows to be done."""
-        self.clock = merged(self.clock, {**self._timeline.host, self: self.clock.get(self, 0) + 1})
-        self.last = Operation(name, self, self.clock, caller())
+        clock = merged(self.clock, self._timeline.host)
+        clock[self] = tick = self.clock.get(self, 0) + 1
+        self.clock = clock
+        self.last = Operation(name, self, tick, clock, caller())
         self._timeline.operations.append(self.last)
         return self.last
 
@@ -137,7 +144,7 @@ class Timeline:
         return self.has_passed(clock)
 
     def has_passed(self, clock):
-        return all(self.host.get(stream, 0) >= tick for stream, tick in clock.items())
+        return merged(self.host, clock) == self.host
 
     def synchronize(self):
         self.device_syncs.append((len(self.operations), caller()))
