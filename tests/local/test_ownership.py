@@ -117,6 +117,13 @@ class TestKept(DistributedTest):
         weight.all_gather()
         assert torch.equal(weight, expected) and weight.ds_summary()["numel"] == 2 * weight.partition_numel()
 
+    def test_the_users_own_closure_on_a_weight_is_left_alone(self):
+        module = Stack(hidden=(WIDTH,))
+        weight = module.blocks[0].up.weight
+        weight.size_of_mine = lambda: weight.ds_numel
+        initialize(make_config(3), module)
+        assert weight.size_of_mine() == WIDTH * WIDTH
+
     def test_two_engines_may_train_different_weights_of_one_model(self):
         module = Stack(hidden=(WIDTH, WIDTH))
         first, second = (

@@ -42,7 +42,7 @@ class Consensus:
         """Whether all ranks come with this ``topic``, which must tell where they stand among their collectives."""
         if (store := rendezvous_store()) is None:
             return True
-        if self._gave_up:
+        if self._gave_up or not self._round:
             return False
         key, began = f"{BLOCK}/muster/{self._round}/{self._musters}/{topic}", time.monotonic()
         complete = store.add(f"{key}/present", 1) == dist.get_world_size(self._group)

@@ -19,6 +19,8 @@ from . import torch_private
 from .consensus import Consensus
 from .engine_log import report
 
+_POLLS_TO_REMEMBER = 1000
+
 _discounted = 0
 
 
@@ -46,7 +48,7 @@ class HookWatch:
         self._made_before_listing = self._made_before_pass = _hooks_made()
         self._made_in_last_pass = False
         self._in_forward = False  # or between several forwards and their backward
-        self._alone = False  # this rank has had hooks that the others lacked, and may have them again at any time
+        self._alone = 0  # polls for which to go on reporting hooks that the others lacked, as they may come again
         self._gradients = 0  # since the last poll
         self._poll_is_due, self._has_trained = True, False
         self._reported = False
@@ -64,7 +66,7 @@ class HookWatch:
     def gradient_arrived(self) -> bool:
         """Whether it must stay where hooks can see it."""
         self._gradients += 1
-        self._in_forward, self._made_in_last_pass = False, _hooks_made() > self._made_before_pass
+        self._in_forward, self._made_in_last_pass = False, self._made_in_this_pass()
         if self._poll_is_due:
             self._poll_is_due, self._has_trained = False, True
             self.poll()
@@ -81,20 +83,26 @@ class HookWatch:
 
     def news(self) -> list[int]:
         """This rank's part in a poll."""
-        made = self._made_in_last_pass or _hooks_made() > self._made_before_pass
-        return [0] if self._listed or made or self._alone else []
+        return [0] if self._listed or self._made_in_last_pass or self._made_in_this_pass() or self._alone else []
 
     def learn(self, news: Collection[int]) -> None:
         self.on, self._gradients = bool(news), 0
+        self._alone = max(0, self._alone - 1)
         if self.on and not self._reported:
             self._reported = True
             report(self._engine, "leaves gradients in place as long as stock does, while hooks may look at them")
+
+    def _made_in_this_pass(self) -> bool:
+        """DeepSpeed's profiler hooks the forward of every module, on rank 0 alone."""
+        if _hooks_made() <= self._made_before_pass:
+            return False
+        return not getattr(getattr(self._engine, "flops_profiler", None), "started", False)
 
     def _muster(self) -> None:
         if self._consensus.muster(f"hooks/{self._gradients}"):
             self.learn(self.news())
         else:
-            self._alone = True
+            self._alone = _POLLS_TO_REMEMBER
             logger.warning(
                 "This rank has registered a hook that the others lack. Until the next step, a weight's .grad may be "
                 "None by the time that the hook runs. If the hook uses .grad, register it on every rank, or before "

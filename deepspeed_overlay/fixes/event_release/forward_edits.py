@@ -64,7 +64,8 @@ class ForwardEdits:
 
     def _found(self, param: Any, in_time: bool) -> None:
         self.edited.add(param.ds_id)
-        kept = self._schedule.keep_as_stock(param, at_once=in_time)
+        early = self._schedule.releases_early(param)
+        kept = self._schedule.keep_as_stock(param, at_once=in_time and early) or (in_time and not early)
         logger.warning(
             f"The weight {self._schedule.name_of(param)} was changed during forward. ZeRO-3 drops such a change when "
             f"it releases the weight{'' if kept else ', which in this pass was sooner than on stock DeepSpeed'}. To "

@@ -30,6 +30,9 @@ _METHODS_THAT_DONT = {
 
 
 class _Released(torch.nn.Parameter):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return torch.nn.Parameter(*args, **kwargs)  # a copy of the weight is an ordinary one
+
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -64,7 +64,9 @@ class GatherSchedule:
     def begin_pass(self, evaluating: bool) -> None:
         self.evaluating = evaluating
         self.release_idle()
-        gathers = self._trace.begin_pass() or not self._trace.needs_only(is_gathered)
+        gathers = self._trace.begin_pass() or not all(
+            map(is_gathered, self._trace.planned() or self._model.parameters())
+        )
         if self._gradients is not None and not evaluating:
             self._gradients.hooks.begin_backward_with_a_poll(needed=not gathers)
         self.refresh(every_rank_comes=gathers)
@@ -144,11 +146,12 @@ class GatherSchedule:
         return self._trace.reuse(param) is Reuse.ON_STOCK and param.ds_id not in self._as_stock
 
     def keep_as_stock(self, param: Any, at_once: bool) -> bool:
-        """From the next pass on, or ``at_once`` if all ranks ask. Returns whether this pass goes as on stock."""
+        """From the next pass on, or ``at_once`` if all ranks ask. Returns whether they did."""
         self._wanted.add(param.ds_id)
-        if at_once and self.releases_early(param) and self._consensus.muster(f"{self._trace.step}/{param.ds_id}"):
+        agreed = at_once and self._consensus.muster(f"{self._trace.step}/{param.ds_id}")
+        if agreed:
             self._as_stock.add(param.ds_id)
-        return at_once and not self.releases_early(param)
+        return agreed
 
     def name_of(self, param: Any) -> str:
         names = (name for name, other in self._model.named_parameters() if other is param)
@@ -181,8 +184,12 @@ class GatherSchedule:
             )
 
     def _reconsider_kept(self) -> None:
-        for param in self._weights.having(State.KEPT):
-            self._keep_or_release(param)
+        """Stock wouldn't, even if the pass has left its trace."""
+        for param in () if self.evaluating else self._weights.having(State.KEPT):
+            if param.ds_id not in self._as_stock:
+                self._keep_or_release(param)
+                if not is_gathered(param):
+                    self._reads.watch(param)
 
     def _keep_or_release(self, param: Any, recompute: bool = False) -> None:
         if param.ds_active_sub_modules:

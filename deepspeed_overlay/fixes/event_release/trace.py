@@ -6,7 +6,7 @@
 A pass runs from one call of the whole model to the next. One that stops early, as evaluation does, still matches.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from deepspeed.runtime.zero.utils import assert_ints_same_as_other_ranks
@@ -32,10 +32,9 @@ class GatherTrace:
     def step(self) -> int:
         return len(self._uses)
 
-    def needs_only(self, condition: Callable[[Any], bool]) -> bool:
-        """Whether there is a plan, and all of its weights meet ``condition``."""
-        params = (self._params[ds_id] for ids, _ in self._planned_uses for ds_id in ids)
-        return bool(self._planned_uses) and all(map(condition, params))
+    def planned(self) -> Iterator[Any] | None:
+        """The weights of the plan, if there is one."""
+        return (self._params[ds_id] for ids, _ in self._planned_uses for ds_id in ids) if self._planned_uses else None
 
     def begin_pass(self) -> bool:
         """If the last pass left the plan, it becomes the plan, which takes every rank. Returns whether it did."""

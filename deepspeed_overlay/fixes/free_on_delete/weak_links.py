@@ -33,7 +33,7 @@ def weakly_bound(method: types.MethodType) -> Callable[..., Any]:
 
 
 def untie_closures(item: Any) -> None:
-    """Break the cycles that the functions among the attributes of ``item`` make by referring to it.
+    """Break the cycles that DeepSpeed's functions among the attributes of ``item`` make by referring to it.
 
     A cycle needs a collection of its own if C++ holds ``item`` until the end of the first.
     """
@@ -41,7 +41,7 @@ def untie_closures(item: Any) -> None:
     for name, value in list(vars(item).items()):
         if isinstance(value, types.MethodType) and value.__self__ is item:
             setattr(item, name, weakly_bound(value))
-        elif isinstance(value, types.FunctionType):
+        elif isinstance(value, types.FunctionType) and value.__globals__["__name__"].startswith("deepspeed."):
             functions[name] = value
     cells = {id(cell): cell for function in functions.values() for cell in function.__closure__ or ()}.values()
     own = [cell for cell in cells if _contents(cell) is item]

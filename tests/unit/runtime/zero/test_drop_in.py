@@ -1,6 +1,7 @@
 """Scripts that do something between or inside passes get stock's result, or a message that names the cure."""
 
 import contextlib
+import copy
 from unittest import mock
 
 import deepspeed
@@ -97,8 +98,29 @@ class TestGradientHooks(DistributedTest):
             as_on_stock(make_config(stage), None, micro_step, 3)
         assert [".grad" in text for text in said] == [True] * dist.get_rank()
 
+    def test_the_flops_profilers_hooks_dont_count(self):
+        config = make_config(2, flops_profiler={"enabled": True, "profile_step": 1, "detailed": False})
+        with warnings_given() as said, race_prone(), engine_for(config) as engine:
+            step(engine, 6)
+            assert not engine.optimizer.ring_reduction.hooks.on and said == []
+
 
 class TestEvaluation(DistributedTest):
+    def test_of_uneven_length_before_training_with_the_hooks_taken_off(self):
+        """As TRL generates."""
+
+        def micro_step(engine, batch):
+            offload = engine.optimizer.parameter_offload
+            with GatheredParameters(list(engine.module.parameters())):
+                for hook in (*offload.forward_hooks, *offload.backward_hooks):
+                    hook.remove()
+                offload.forward_hooks, offload.backward_hooks = [], []
+                scores = [score(engine.module) for _ in range(3 + dist.get_rank())]
+            offload._register_deepspeed_module(offload.module)
+            return forward_backward(engine, batch) + sum(scores)
+
+        as_on_stock(zero3(), None, micro_step, 2)
+
     @pytest.mark.parametrize("mode", ["no_grad", "inference_mode", "enable_grad"])
     @pytest.mark.parametrize(
         "zero", [{}, {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 10**6}], ids=["reuse", "prefetch"]
@@ -251,6 +273,33 @@ class TestReadsAndEdits(DistributedTest):
             with GatheredParameters(engine.module.blocks[0].up.weight):
                 read()
         assert all(norms[dist.get_rank() :]) and len(norms) == 1 + 2 * dist.get_rank()
+
+    @pytest.mark.parametrize("first_read", [3, 4])
+    def test_a_read_in_a_pass_that_leaves_the_plan(self, first_read):
+        def micro_step(engine, batch):
+            engine.module.skipped = {4} if engine.micro_steps == 4 else set()
+            loss = engine(batch)
+            norm = engine.module.blocks[0].up.weight.data.norm() if engine.micro_steps >= first_read else 0
+            engine.backward(loss)
+            return loss + norm
+
+        as_on_stock(zero3(), None, micro_step, 5)
+
+    def test_a_read_on_one_rank_in_such_a_pass_gathers_nothing(self):
+        with engine_for(zero3()) as engine, warnings_given() as said:
+            step(engine, 3)
+            engine.module.skipped = {4}
+            loss = engine(batches(1)[0])
+            assert not dist.get_rank() or engine.module.blocks[0].up.weight.data.numel() == 0
+            engine.backward(loss)
+        assert [" blocks.0.up.weight " in text for text in said] == [True] * dist.get_rank()
+
+    def test_a_copy_taken_before_backward(self):
+        with engine_for(zero3()) as engine:
+            step(engine, 3)
+            engine(batches(1)[0])
+            twin = copy.deepcopy(engine.module.blocks[0].up.weight)
+        assert type(twin) is torch.nn.Parameter and twin.shape == (WIDTH, WIDTH)
 
     def test_an_edit_in_a_later_forward(self):
         with warnings_given(60) as said:
