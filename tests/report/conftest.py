@@ -1,10 +1,9 @@
 import json
 
 import pytest
+from harness.constructed import stalled
 
 from deepspeed_overlay.cli import main
-
-from .constructed import stalled
 
 
 @pytest.fixture

@@ -7,10 +7,9 @@ import os
 import pickle
 
 import pytest
+from harness.constructed import Timeline, write_snapshot
 
 from deepspeed_overlay.report import files
-
-from .constructed import Timeline, write_snapshot
 
 HOW_TO_TRACE, HOW_TO_SNAPSHOT = "torch.profiler.profile()", "_record_memory_history"
 

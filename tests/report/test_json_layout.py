@@ -6,8 +6,8 @@ import random
 import tracemalloc
 
 import pytest
+from harness.constructed import Timeline, stalled
 
-from .constructed import Timeline, stalled
 from .test_recordings import traces
 
 ORDERS = {

@@ -4,10 +4,9 @@ import traceback
 
 import pytest
 import torch
+from harness.constructed import frames, write_snapshot
 from harness.subject import mechanism
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from .constructed import frames, write_snapshot
 
 ZERO = "lib/deepspeed/runtime/zero"
 IN_FORWARD = ("model.py:forward", "lib/deepspeed/runtime/engine.py:forward")

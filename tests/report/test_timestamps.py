@@ -6,8 +6,8 @@ import json
 import math
 
 import pytest
+from harness.constructed import Timeline, stalled
 
-from .constructed import Timeline, stalled
 from .test_recordings import traces
 
 NO_NUMBERS = [math.nan, math.inf, -math.inf, None, "soon", [], 10**400]

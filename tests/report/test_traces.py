@@ -1,8 +1,7 @@
 """Constructed traces, with answers worked out by hand."""
 
 import pytest
-
-from .constructed import COMPUTE_STREAM, Timeline, stalled
+from harness.constructed import COMPUTE_STREAM, Timeline, stalled
 
 
 @pytest.fixture

@@ -5,12 +5,11 @@ import shutil
 
 import pytest
 from harness import subject  # noqa: F401 (puts the fixes in force, so that the route is known)
+from harness.stacks.inputs import write_model
+from harness.stacks.launchers import launch_all
+from harness.stacks.plan import RANKS, Job, model_in
 
 from deepspeed_overlay.activation import current_route
-
-from .inputs import write_model
-from .launchers import launch_all
-from .plan import RANKS, Job, model_in
 
 
 class Runs:

@@ -3,13 +3,12 @@
 import pytest
 import torch
 from deepspeed.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_dict
+from harness.stacks.expectations import training_records
+from harness.stacks.inputs import DTYPE
+from harness.stacks.plan import SYSTEMS
+from harness.stacks.records import digest
+from harness.stacks.trainer_workflows import HALFWAY, STEPS
 from safetensors.torch import load_file
-
-from .expectations import training_records
-from .inputs import DTYPE
-from .plan import SYSTEMS
-from .records import digest
-from .trainer_workflows import HALFWAY, STEPS
 
 pytestmark = pytest.mark.parametrize("stage", [2, 3])
 

@@ -1,8 +1,7 @@
 """The `zero_overlay` block reaches the engine from every kind of config."""
 
 import pytest
-
-from .settings_workflow import SOURCES
+from harness.stacks.settings_workflow import SOURCES
 
 BUDGETS = {"numbers": [500_000_000, 500_000_000], "strings": [500_000_000, 512_000_000]}
 

@@ -1,13 +1,12 @@
 """Each workflow gives stock's losses, evaluations, tokens, weights and optimizer state, bit for bit."""
 
 import pytest
+from harness.stacks.expectations import training_records
+from harness.stacks.inputs import DTYPE
+from harness.stacks.loop_workflows import NEW_TOKENS
+from harness.stacks.plan import SYSTEMS
+from harness.stacks.records import digest
 from safetensors.torch import load_file
-
-from .expectations import training_records
-from .inputs import DTYPE
-from .loop_workflows import NEW_TOKENS
-from .plan import SYSTEMS
-from .records import digest
 
 stages = pytest.mark.parametrize("stage", [2, 3])
 

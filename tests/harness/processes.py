@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import subject  # noqa: F401 (puts the fixes in force, so that the route is known)
 
 from deepspeed_overlay.activation import Route, current_route
+
+from . import subject  # noqa: F401 (puts the fixes in force, so that the route is known)
 
 ROOT = Path(__file__).parents[2]
 HOOK = "import deepspeed_overlay.import_hook; deepspeed_overlay.import_hook.install()\n"

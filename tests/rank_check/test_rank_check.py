@@ -8,11 +8,10 @@ from datetime import timedelta
 
 import pytest
 import torch
+from harness.processes import python
 from harness.subject import mechanism
 
 from scripts.bench.rank_check import CountingStore, check, play
-
-from .processes import ROOT, python
 
 GRACE = 1.5
 ABSENT, NO_TERMS = "absent", None
@@ -156,7 +155,7 @@ class TestRestart:
     def test_under_torchrun(self, tmp_path):
         launch = "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --local-addr 127.0.0.1"
         meet = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-        run = python(*launch.split(), *meet.split(), ROOT / "tests/local/restarted_rank.py", tmp_path)
+        run = python(*launch.split(), *meet.split(), "-m", "harness.probes.restarted_rank", tmp_path)
         assert run.returncode == 0, run.stderr
         outcomes = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
         assert outcomes == [{"keys_survived": True, "error": None}] * 2

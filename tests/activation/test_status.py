@@ -2,10 +2,9 @@
 
 import deepspeed
 import torch
+from harness.processes import HOOK, other_release, overlay_route, python
 
 from deepspeed_overlay.activation import SUPPORTED_VERSIONS, current_route
-
-from .processes import HOOK, other_release, overlay_route, python
 
 MODULE = ("-m", "deepspeed_overlay", "status")
 HOOKED = ("-c", HOOK + "import runpy; runpy.run_module('deepspeed_overlay', run_name='__main__')", "status")

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from harness.processes import ROOT
 
 from deepspeed_overlay.compare import CompareError, launch
 from deepspeed_overlay.compare.job import Job, Machine, Model
-
-from .processes import ROOT
 
 JOB = Job(Model(None, False, 8, 16, 4), Machine(0), {}, 2)
 PRELUDE = """

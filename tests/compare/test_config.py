@@ -11,7 +11,7 @@ from deepspeed_overlay.compare.config import fit_config
 from deepspeed_overlay.compare.config_file import read_config
 from deepspeed_overlay.compare.job import Machine
 
-TRAINER = Path(__file__).with_name("trainer_zero3.json")
+TRAINER = Path(__file__).parents[1] / "data/trainer_zero3.json"
 CPU, OLD_GPU, GPU = Machine(0), Machine(1, "V100"), Machine(1, "H100", has_bf16=True)
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 

@@ -7,8 +7,9 @@ import time
 from pathlib import Path
 
 import torch
+
 from harness.subject import mechanism
-from rank_check_benchmark import check
+from scripts.bench.rank_check import check
 
 agreement = mechanism("common.rank_check")
 restarts, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])

@@ -5,11 +5,11 @@ import os
 import deepspeed
 import torch
 from accelerate import DistributedType, PartialState
-from harness.older_releases import adapt_to_the_cpu
 from transformers import PreTrainedModel
 
 from deepspeed_overlay.compare.shared_card import pose_as_host
 
+from ..older_releases import adapt_to_the_cpu
 from .inputs import CUDA
 from .plan import RANKS
 

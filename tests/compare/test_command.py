@@ -6,14 +6,12 @@ import re
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import pytest
+from harness.processes import ROOT
 
 from deepspeed_overlay.compare import cli, launch
 from deepspeed_overlay.compare.job import RankResult, Run
-
-from .processes import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +24,7 @@ def folder(tmp_path_factory):
     config.save_pretrained(folder / "cut-short")
     (folder / "cut-short/model.safetensors").write_bytes((folder / "my model/model.safetensors").read_bytes()[:100])
     T5Config().save_pretrained(folder / "t5")
-    (folder / "ds.json").write_bytes(codecs.BOM_UTF8 + Path(__file__).with_name("trainer_zero3.json").read_bytes())
+    (folder / "ds.json").write_bytes(codecs.BOM_UTF8 + (ROOT / "tests/data/trainer_zero3.json").read_bytes())
     return folder
 
 

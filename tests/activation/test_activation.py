@@ -6,10 +6,9 @@ from pathlib import Path
 
 import deepspeed
 import pytest
+from harness.processes import HOOK, other_release, overlay_route, patches_route, python
 
 from deepspeed_overlay.activation import SUPPORTED_VERSIONS
-
-from .processes import HOOK, other_release, overlay_route, patches_route, python
 
 NOTHING = {"changed": [], "error": None, "stderr": ""}
 SUPPORTED = f"supported: {', '.join(SUPPORTED_VERSIONS)}"
@@ -17,7 +16,7 @@ SUPPORTED = f"supported: {', '.join(SUPPORTED_VERSIONS)}"
 
 @pytest.fixture(scope="module")
 def probe():
-    run = python("-m", "local.activation_probe")
+    run = python("-m", "harness.probes.activation")
     assert run.returncode == 0, run.stderr
     return json.loads(run.stdout.splitlines()[-1])
 
@@ -89,4 +88,4 @@ def test_patched_tree_never_imports_the_overlay():
         "print(type(DeepSpeedConfig({'train_batch_size': 1}).zero_overlay).__module__)"
     )
     run = python("-c", script)
-    assert run.stdout.endswith("deepspeed.runtime.zero.overlay_settings\n"), run.stderr
+    assert run.stdout.endswith("deepspeed.runtime.zero.fixes.common.settings\n"), run.stderr

@@ -80,7 +80,7 @@ def _launch(root, launcher, system):
 
 def _environment(system):
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))  # a patched DeepSpeed is first there
-    tests, root = Path(__file__).parents[1:3]
+    tests, root = Path(__file__).parents[2:4]
     return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, [*inherited, tests, root])),

@@ -1,8 +1,7 @@
 """The state-dict leak of torch 2.4 to 2.7. On later releases the test puts the cache back as it is imported."""
 
 import pytest
-
-from .processes import HOOK, ROOT, python
+from harness.processes import HOOK, ROOT, python
 
 PUT_THE_CACHE_BACK = """
 import functools, importlib.machinery, sys

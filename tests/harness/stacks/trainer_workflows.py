@@ -2,9 +2,9 @@
 
 import time
 
-from harness.older_releases import is_at_most
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from ..older_releases import is_at_most
 from .inputs import CUDA, auto_config, byte_tokenizer, examples, load_model, preferences
 from .plan import SYSTEMS, end_mark
 from .records import fixes_of, state_of, weights_of

@@ -25,7 +25,7 @@ def state_of(engine):
 
 
 def fixes_of(engine):
-    """As in the harness, which a rank can't import: that would put the fixes in force in the hook's place."""
+    """As in `harness.training`, which a rank can't import: that would put the fixes in force in the hook's place."""
     optimizer = engine.optimizer
     coordinator = getattr(getattr(optimizer, "parameter_offload", optimizer), "param_coordinator", None)
     holders = {"gradient_release": optimizer, "module_hooks": coordinator, "ring_reduction": optimizer}

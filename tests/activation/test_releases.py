@@ -5,11 +5,10 @@ from pathlib import Path
 
 import deepspeed
 import pytest
+from harness.processes import HOOK, other_release, overlay_route, python
 
 from deepspeed_overlay.compat import source_check
 from deepspeed_overlay.compat.tested import DIGESTS
-
-from .processes import HOOK, other_release, overlay_route, python
 
 PACKAGE = Path(deepspeed.__file__).parent
 

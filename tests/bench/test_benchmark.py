@@ -1,0 +1,120 @@
+"""The benchmark still runs, at a size that measures nothing, and its emulated peers charge what a ring would."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from scripts.bench import peers
+from scripts.bench.network import FREE, Link, Network
+
+ROOT = Path(peers.__file__).parents[2]
+TINY_MODEL_BYTES = 2 * 6800
+NUMEL = 1024
+
+
+def test_tiny_shape_runs(tmp_path):
+    arguments = ["--shape", "tiny", "--jobs", "W1", "W4", "M1", "--systems", "stock", "--links", "25", "--steps", "1"]
+    command = [sys.executable, "-m", "scripts.bench.steps", *arguments, "--json", tmp_path / "rows.json"]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=ROOT)
+    assert run.returncode == 0, run.stderr
+    assert "emulated peers" in run.stdout
+    rows = json.loads((tmp_path / "rows.json").read_text())
+    assert [row["job"] for row in rows] == ["W1", "W4", "M1"]
+    assert all(row["ms"] > 0 for row in rows)
+    passes = [row["sent"] * 1e9 / (TINY_MODEL_BYTES * 7 / 8) for row in rows[:2]]
+    assert passes == pytest.approx([3, 9], rel=0.01)  # two for each all-reduce, and one for the gather
+
+
+@pytest.fixture
+def network(monkeypatch):
+    monkeypatch.setattr(peers, "network", Network())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(dist, "get_world_size", lambda: 8)
+    return peers.network
+
+
+def group(ranks=8):
+    return peers.EmulatedPeers(None, 0, ranks, None)
+
+
+def ones(numel=NUMEL):
+    return torch.ones(numel)
+
+
+def parts(ranks):
+    return list(ones().chunk(ranks))
+
+
+@pytest.mark.parametrize("n", [8, 64, 512])
+def test_bytes_on_the_link(network, n):
+    world, shard, share = group(n), ones(NUMEL // n), (n - 1) / n
+    uneven, even = [NUMEL - n + 1] + [1] * (n - 1), [NUMEL // n] * n
+    for factor, call in [
+        (2 * share, lambda: world.allreduce([ones()])),
+        (4 * share, lambda: world.allreduce_coalesced([ones(), ones()])),
+        (1, lambda: world.reduce([ones()])),
+        (1, lambda: world.broadcast([ones()])),
+        (share, lambda: world.all_gather_single(ones(), shard)),
+        (share, lambda: world.allgather([parts(n)], [shard])),
+        (1, lambda: world.allgather([ones().split(uneven)], [ones(uneven[0])])),
+        (2 * share, lambda: world.all_gather_single_coalesced([ones(), ones()], [shard, shard])),
+        (share, lambda: world.reduce_scatter_single(shard, ones())),
+        (share, lambda: world.reduce_scatter([shard], [parts(n)])),
+        (share, lambda: world.all_to_all_single(ones(), ones(), [], [])),
+        (share, lambda: world.all_to_all_single(ones(), ones(), uneven, even)),
+        (share, lambda: world.all_to_all_single(ones(), ones(), even, uneven)),
+        (share, lambda: world.alltoall(parts(n), parts(n))),
+        (0, world.barrier),
+    ]:
+        network.use(FREE)
+        call()
+        assert (network.sent, network.collectives) == (pytest.approx(factor * 4 * NUMEL), 1)
+
+
+@pytest.mark.parametrize(("ranks", "latency"), [(8, 0.02), (64, 0.18), (512, 1.46)])
+def test_time_is_latency_plus_bytes_over_bandwidth(network, ranks, latency):
+    assert network.charge(1e9, ranks) == 0
+    network.use(Link(25))
+    assert network.charge(1e9, ranks) == pytest.approx(40 + latency)
+    assert network.charge(1e9, ranks, launch=False) == pytest.approx(40)
+
+
+def test_only_gradients_are_late(network):
+    world, maximum = group(), dist.AllreduceOptions()
+    maximum.reduceOp = dist.ReduceOp.MAX
+    network.use(Link(300, late_ms=150))
+    network.begin_backward()
+    world.allreduce([ones(2)])
+    world.allreduce([ones().long()])
+    world.allreduce([ones()], maximum)
+    world.all_gather_single(ones(), ones(NUMEL // 8))
+    assert network.owed == 1
+    world.allreduce([ones()], dist.AllreduceOptions())
+    assert network.owed == 0
+
+
+def test_what_is_received_is_finite(network):
+    world, from_peer = group(), dist.BroadcastOptions()
+    from_peer.rootRank = 3
+    outputs = torch.full((3, NUMEL), torch.nan)
+    world.broadcast([outputs[0]], from_peer)
+    world.all_to_all_single(outputs[1], ones(100), [], [100] + [0] * 7)
+    world.all_to_all_single(outputs[2], ones(0), [], [0] * 8)
+    assert outputs.isfinite().all()
+
+
+def test_streams_take_turns_on_the_link(network, monkeypatch):
+    log = []
+    network._idle = SimpleNamespace(record=lambda stream: log.append(f"record {stream.cuda_stream}"))
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda _: log.append("sleep"))
+    for number, ms in [(0, 1), (0, 1), (1, 0), (1, 1)]:
+        stream = SimpleNamespace(cuda_stream=number, wait_event=lambda _: log.append("wait"))
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda _, stream=stream: stream)
+        network.occupy(ms)
+    assert log == ["wait", "sleep", "record 0", "sleep", "record 0", "wait", "sleep", "record 1"]
