@@ -14,7 +14,7 @@ from pathlib import Path
 from ..fixes.common.settings import BLOCK
 from . import CompareError
 from .job import PROGRESS, Job, Run
-from .shared_card import pose_as_host
+from .shared_card import card_environment
 
 RANK_COMMAND = [sys.executable, "-u", "-m", f"{__package__}.rank"]
 PATIENCE_SECONDS = 900.0  # for any one stage: starting, building the model, or a step
@@ -52,7 +52,6 @@ def rank_environment(job: Job, rank: int, fixes: bool) -> dict[str, str]:
         DS_OVERLAY="1" if fixes else "0",
         DS_ACCELERATOR="cuda" if cards else "cpu",
         RANK=str(rank),
-        LOCAL_RANK=str(rank % cards if cards else rank),
         WORLD_SIZE=str(job.ranks),
         HF_HUB_OFFLINE="1",  # the model is in the cache by now
     )
@@ -63,9 +62,7 @@ def rank_environment(job: Job, rank: int, fixes: bool) -> dict[str, str]:
     else:
         # glibc then maps each tensor on its own and unmaps it when freed, so resident memory follows what is live.
         env.update(MALLOC_MMAP_THRESHOLD_="65536", CUDA_VISIBLE_DEVICES="")
-    if job.shares_cards:
-        env.update(pose_as_host(rank))
-    return env
+    return env | card_environment(rank, rank, job.ranks, cards)
 
 
 def _watch(ranks: list[subprocess.Popen[bytes]], folder: Path, show: Callable[[str], None]) -> None:

@@ -1,6 +1,9 @@
-"""Lets several NCCL ranks run on one GPU."""
+"""Gives each NCCL rank a GPU, which it may have to share."""
 
 
-def pose_as_host(rank: int | str) -> dict[str, str]:
-    """The environment for ``rank``. NCCL refuses two ranks of one host on one card, so each poses as a host."""
-    return {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+def card_environment(rank: int, local_rank: int, local_ranks: int, cards: int) -> dict[str, str]:
+    """NCCL refuses two ranks of one host on one card, so where cards are too few each rank poses as a host."""
+    if not cards:
+        return {"LOCAL_RANK": str(local_rank)}
+    as_host = {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return {"LOCAL_RANK": str(local_rank % cards), **(as_host if cards < local_ranks else {})}

@@ -17,7 +17,7 @@ from typing import Any
 import deepspeed
 import torch
 
-from deepspeed_overlay.compare.shared_card import pose_as_host
+from deepspeed_overlay.compare.shared_card import card_environment
 
 WIDTH, LAYERS = 1024, 6
 SYSTEMS = {"stock": dict.fromkeys(["reduce_ring", "event_release", "free_on_delete"], False), "fixed": {}}
@@ -88,9 +88,8 @@ def record_snapshot(system: str, path: Path) -> None:
 
 
 def main() -> None:
-    folder, rank = Path(sys.argv[1]), os.environ["RANK"]
-    if torch.cuda.device_count() < 2:
-        os.environ.update(pose_as_host(rank), LOCAL_RANK="0")
+    folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+    os.environ.update(card_environment(rank, rank, 2, torch.cuda.device_count()))
     folder.mkdir(parents=True, exist_ok=True)
     deepspeed.init_distributed()
     for system in SYSTEMS:

@@ -19,7 +19,7 @@ import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from deepspeed_overlay.compare.shared_card import pose_as_host
+from deepspeed_overlay.compare.shared_card import card_environment
 
 from .mutants import without_statement
 from .older_releases import adapt_to_the_cpu
@@ -59,19 +59,18 @@ def _join(store, rank, local_rank, world_size):
     deepspeed.utils.logger.setLevel("ERROR")
     warnings.simplefilter("ignore", FutureWarning)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # takes minutes to compile
-    if get_accelerator().device_name() == "cuda":
+    cards = torch.cuda.device_count() if get_accelerator().device_name() == "cuda" else 0
+    local_ranks = min(world_size, int(os.environ.get("LOCAL_SIZE", world_size)))
+    os.environ.update(card_environment(rank, local_rank, local_ranks, cards))
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
+    if cards:
         if world_size <= 2:  # streams that share a hardware queue can't race, but one card has only so many queues
             os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
-        cards = torch.cuda.device_count()
-        if cards < min(world_size, int(os.environ.get("LOCAL_SIZE", world_size))):
-            os.environ.update(pose_as_host(rank))
-        local_rank %= cards
-        torch.cuda.set_device(local_rank)
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     else:
         cpu = type(get_accelerator())
         cpu.is_fp16_supported = lambda _: True  # torch has fp16 on any CPU, if slowly
         cpu.device_count = functools.cache(cpu.device_count)  # each call starts numactl
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(world_size))
     backend = get_accelerator().communication_backend_name()
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=world_size)
     if backend == "gloo":

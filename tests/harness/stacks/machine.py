@@ -7,7 +7,7 @@ import torch
 from accelerate import DistributedType, PartialState
 from transformers import PreTrainedModel
 
-from deepspeed_overlay.compare.shared_card import pose_as_host
+from deepspeed_overlay.compare.shared_card import card_environment
 
 from ..older_releases import adapt_to_the_cpu
 from .inputs import CUDA
@@ -24,8 +24,8 @@ def prepare(system):
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         adapt_to_the_cpu()
         return
-    if torch.cuda.device_count() < RANKS:
-        os.environ.update(pose_as_host(os.environ["RANK"]), LOCAL_RANK="0")
+    rank = int(os.environ["RANK"])
+    os.environ.update(card_environment(rank, rank, RANKS, torch.cuda.device_count()))
     if system == "stock":
         torch.nn.modules.module.register_module_forward_pre_hook(_wait_for_the_optimizer)
 
