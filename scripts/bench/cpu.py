@@ -19,7 +19,7 @@ from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from .jobs import Job
 from .live_bytes import LiveBytes
-from .peers import WORLD_SIZE, join_emulated_world
+from .peers import join_emulated_world
 from .systems import Trainer, with_deepspeed
 
 Model = tuple[torch.nn.Module, list[torch.nn.Module], torch.Tensor]  # the whole, what FSDP2 shards, and an input
@@ -64,7 +64,7 @@ def wrap(system: str, model: torch.nn.Module, units: list[torch.nn.Module], scal
     if system != "fsdp2":
         zero = {"stage": 3} | {key: int(size * scale) for key, size in DEFAULT_SIZES.items()}
         return with_deepspeed(Job(zero, torch.float32, (1, 1)), model, {})
-    mesh = init_device_mesh("cpu", (WORLD_SIZE,))
+    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
     for unit in (*units, model):
         fully_shard(unit, mesh=mesh)
     return Trainer(model, torch.Tensor.backward, lambda: model.zero_grad(set_to_none=False))

@@ -1,12 +1,13 @@
 """The benchmark's jobs. Each uses the shape of Qwen2.5-7B, with random weights."""
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from .peers import Link
+from .network import FREE, Link
+
+CLIPPING = 1.0
 
 SHAPES: dict[str, dict[str, Any]] = {
     "7b": {
@@ -28,7 +29,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 LINKS = {
-    "free": Link(math.inf),
+    "free": FREE,
     "late": Link(300, late_ms=150),
     "300": Link(300),
     "50": Link(50),
@@ -51,6 +52,9 @@ class Job:
     compiled: bool = False  # each trainable layer, without generating kernels
     experts: int = 0  # in each trainable layer, one to a rank
     links: list[str] = field(default_factory=lambda: ["300"])
+    steps: int = 5  # to take the median of
+    whole_step: bool = False  # times the update too, with the model's own loss, clipping and fused AdamW
+    lora_rank: int = 0  # if set, only adapters on the layers' linear modules train
 
 
 def _overlap_job(links: list[str], checkpointing: bool = False, **zero: Any) -> Job:
@@ -62,11 +66,25 @@ def _path_job(**changes: Any) -> Job:
     return replace(_overlap_job(["late"]), **changes)
 
 
+def _fine_tune(zero: dict[str, Any], accumulation: int) -> Job:
+    links = ["free", "300", "50", "25"]
+    return Job(zero, torch.bfloat16, (1, 4096), True, accumulation, links=links, steps=3, whole_step=True)
+
+
+FINE_TUNES: dict[str, dict[str, Any]] = {
+    "": {"stage": 2, "overlap_comm": True},
+    "-unset": {"stage": 2},
+    "-off": {"stage": 2, "overlap_comm": False},
+    "-stage1": {"stage": 1, "overlap_comm": True},
+    "-stage3": {"stage": 3},
+}
 OFFLOAD = {"device": "cpu", "pin_memory": True}
 AUTOCAST = {"enabled": True, "dtype": "bfloat16"}  # linear layers reduce in bf16, and norms in fp32
 
 
 JOBS = {
+    **{f"W{count}{suffix}": _fine_tune(zero, count) for suffix, zero in FINE_TUNES.items() for count in (1, 4)},
+    "L": replace(_fine_tune({"stage": 3}, 4), lora_rank=16, links=["free", "25"]),
     "O": _overlap_job(list(LINKS)),
     "O-auto": _overlap_job(["free", "late", "300", "50", "25"], reduce_bucket_size=SHAPES["7b"]["hidden_size"] ** 2),
     "O-scattered": _overlap_job(["late"], contiguous_gradients=False),

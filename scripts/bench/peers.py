@@ -1,66 +1,76 @@
-"""A process group that plays seven peers, so that one GPU can run rank 0 of 8 at full model size.
+"""A process group that plays all the peers, so that one GPU can run rank 0 of many at full model size.
 
-A collective fills its output, and occupies its stream for as long as a ring would take on the chosen link. As in NCCL
-under torch 2.8 and later, a blocking call runs on the caller's stream, and an asynchronous one runs on the group's own
-and holds its tensors until ``wait()``. NCCL's buffers and its use of SMs are not modelled.
+A collective occupies its stream and the link, and then fills its output. As in NCCL under torch 2.8 and later, a
+blocking call runs on the caller's stream, and an asynchronous one runs on the group's own and holds its tensors until
+``wait()``. Calls that are coalesced count as one. NCCL's buffers and its use of SMs are not modelled.
+
+The peers are taken to hold what this rank holds, and a reduction leaves the numbers as they are. Where this rank has
+nothing to copy, it receives noise the size of fresh weights.
 """
 
-import contextlib
 import functools
-import math
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-WORLD_SIZE = 8
-LATENCY_MS = 0.02
+from .network import FACTORS, network
+
+Tensors = Sequence[torch.Tensor]
+
+_BOOKKEEPING_NUMEL = 64  # so few numbers are norms, flags or counts
 
 
-@dataclass(frozen=True)
-class Link:
-    gigabytes_per_second: float = 300  # bus bandwidth
-    late_ms: float = 0  # added to the first reductions of each backward
-    late_reductions: int = 1
-
-    def milliseconds(self, nbytes: int, passes: int) -> float:
-        if math.isinf(self.gigabytes_per_second):
-            return 0
-        return LATENCY_MS + passes * nbytes * (WORLD_SIZE - 1) / WORLD_SIZE / self.gigabytes_per_second / 1e6
+def _is_payload(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.numel() > _BOOKKEEPING_NUMEL
 
 
-@dataclass
-class Network:
-    link: Link = Link()
-    owed: int = 0  # reductions still to be late
-
-    def begin_backward(self) -> None:
-        self.owed = self.link.late_reductions
+def _carries_gradients(tensors: Tensors, opts: Any) -> bool:
+    operation = getattr(opts, "reduceOp", None)
+    seeks_extreme = any(operation == extreme for extreme in (dist.ReduceOp.MAX, dist.ReduceOp.MIN))
+    return not seeks_extreme and any(map(_is_payload, tensors))
 
 
-network = Network()
+def _nbytes(tensors: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _is_even(tensors: Tensors) -> bool:
+    return len({tensor.numel() for tensor in tensors}) == 1
 
 
 @functools.cache
-def _cycles_per_ms() -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    cycles = 200_000_000
-    torch.cuda._sleep(cycles)  # brings the clock up
-    start.record()
-    torch.cuda._sleep(cycles)
-    end.record()
-    end.synchronize()
-    return cycles / start.elapsed_time(end)
+def _noise(device: torch.device) -> torch.Tensor:
+    noise = torch.randn(2**20 + 8, generator=torch.Generator().manual_seed(0), device="cpu")
+    return (0.02 * noise).to(torch.bfloat16).to(device)
+
+
+def _receive(output: torch.Tensor, like: torch.Tensor | None) -> None:
+    """Repeats or cuts ``like`` to fit. Writes go through ``data``, since a real collective bumps no version."""
+    if like is not None and like.data_ptr() == output.data_ptr():
+        return
+    if like is not None and like.shape == output.shape:
+        output.data.copy_(like.data)
+        return
+    flat = output.data.view(-1)
+    pattern = like.data.reshape(-1) if like is not None and like.numel() else _noise(output.device)
+    repeats, rest = divmod(len(flat), len(pattern))
+    if repeats:
+        flat[: len(flat) - rest].view(repeats, -1).copy_(pattern)
+    if rest:
+        flat[-rest:].copy_(pattern[:rest])
 
 
 class _Work(dist.Work):
     def __init__(self) -> None:
         super().__init__()
         self.done: torch.cuda.Event | None = None
-        self.tensors: tuple[torch.Tensor, ...] = ()
+        self.tensors: Tensors = ()
+
+    def is_completed(self) -> bool:
+        return self.done is None or self.done.query()
 
     def wait(self, timeout: Any = None) -> bool:
         if self.done is not None:
@@ -70,9 +80,14 @@ class _Work(dist.Work):
 
 
 class EmulatedPeers(dist.ProcessGroup):
+    """``opts`` is optional throughout, because torch leaves it out of some coalesced calls."""
+
     def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
         super().__init__(rank, size)
+        self._ranks = size
+        self._factors = {kind: factor(size) for kind, factor in FACTORS.items()}
         self._stream = torch.cuda.Stream() if torch.cuda.is_available() else None
+        self._coalesced: list[_Work] | None = None
 
     def getBackendName(self) -> str:
         return "emulated"
@@ -81,80 +96,132 @@ class EmulatedPeers(dist.ProcessGroup):
     def group_name(self) -> Any:
         return dist.distributed_c10d._world.pg_names[self]
 
-    @contextlib.contextmanager
-    def _collective(self, options: Any, tensors: tuple[torch.Tensor, ...], ms: float) -> Iterator[_Work]:
+    def _run(
+        self, opts: Any, tensors: Tensors, link_bytes: float, fill: Callable[[], Any] = tuple, reduces: bool = False
+    ) -> _Work:
+        late = reduces and network.owed > 0 and _carries_gradients(tensors, opts)
+        ms = network.charge(link_bytes, self._ranks, late, launch=not self._coalesced)
         work = _Work()
         if self._stream is None:
-            yield work
-        elif options.asyncOp:
+            fill()
+        elif getattr(opts, "asyncOp", True):
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                torch.cuda._sleep(int(ms * _cycles_per_ms()))
-                yield work
+                network.occupy(ms)
+                fill()
             work.done, work.tensors = self._stream.record_event(), tensors
         else:
-            torch.cuda._sleep(int(ms * _cycles_per_ms()))
-            yield work
+            network.occupy(ms)
+            fill()
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
 
-    def _reduction(self, options: Any, tensors: tuple[torch.Tensor, ...], passes: int) -> Any:
-        late = network.link.late_ms if network.owed > 0 else 0
-        network.owed -= 1
-        return self._collective(options, tensors, late + network.link.milliseconds(tensors[0].nbytes, passes))
+    def _start_coalescing(self, device: Any) -> None:
+        self._coalesced = []
 
-    def allreduce(self, tensors: Any, opts: Any) -> _Work:
-        with self._reduction(opts, tuple(tensors), passes=2) as work:
-            return work
+    def _end_coalescing(self, device: Any) -> _Work:
+        whole = _Work()
+        for work in self._coalesced or ():
+            if work.done is not None:
+                whole.done, whole.tensors = work.done, (*whole.tensors, *work.tensors)
+        self._coalesced = None
+        return whole
 
-    def reduce(self, tensors: Any, opts: Any) -> _Work:
-        with self._reduction(opts, tuple(tensors), passes=1) as work:
-            return work
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> _Work:
+        return self._run(opts, tuple(tensors), self._factors["all_reduce"] * _nbytes(tensors), reduces=True)
 
-    def _reduce_scatter_base(self, output: Any, source: Any, opts: Any) -> _Work:
-        with self._reduction(opts, (source, output), passes=1) as work:
-            output.view(-1).copy_(source.view(self.size(), -1)[0])
-            return work
+    def reduce(self, tensors: Tensors, opts: Any = None) -> _Work:
+        return self._run(opts, tuple(tensors), self._factors["reduce"] * _nbytes(tensors), reduces=True)
 
-    def _allgather_base(self, output: Any, source: Any, opts: Any) -> _Work:
-        with self._collective(opts, (output, source), network.link.milliseconds(output.nbytes, 1)) as work:
-            self._fill(output, source)
-            return work
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> _Work:
+        def fill() -> None:
+            if getattr(opts, "rootRank", 0) and _is_payload(tensors[0]) and tensors[0].is_contiguous():
+                _receive(tensors[0], None)
 
-    def allgather_into_tensor_coalesced(self, outputs: Any, sources: Any, opts: Any) -> _Work:
-        ms = sum(network.link.milliseconds(output.nbytes, 1) for output in outputs)
-        with self._collective(opts, (*outputs, *sources), ms) as work:
+        return self._run(opts, tuple(tensors), self._factors["broadcast"] * _nbytes(tensors), fill)
+
+    def reduce_scatter_tensor_coalesced(self, outputs: Tensors, sources: Tensors, opts: Any = None) -> _Work:
+        def fill() -> None:
             for output, source in zip(outputs, sources, strict=True):
-                self._fill(output, source)
-            return work
+                if output.data_ptr() != source.data_ptr():
+                    output.data.view(-1).copy_(source.data.view(self._ranks, -1)[0])
 
-    def _fill(self, output: torch.Tensor, source: torch.Tensor) -> None:
-        rows = output.detach().view(self.size(), -1)
-        rows[int(rows.data_ptr() == source.data_ptr()) :].copy_(source.detach().view(-1))
+        link_bytes = self._factors["reduce_scatter"] * _nbytes(sources)
+        return self._run(opts, (*sources, *outputs), link_bytes, fill, reduces=True)
 
-    def alltoall_base(self, output: Any, source: Any, output_sizes: Any, source_sizes: Any, opts: Any) -> _Work:
-        with self._collective(opts, (output, source), network.link.milliseconds(source.nbytes, 1)) as work:
-            output.copy_(source)
-            return work
+    def _reduce_scatter_base(self, output: torch.Tensor, source: torch.Tensor, opts: Any = None) -> _Work:
+        return self.reduce_scatter_tensor_coalesced((output,), (source,), opts)
 
+    def reduce_scatter(self, outputs: Tensors, sources: Sequence[Tensors], opts: Any = None) -> _Work:
+        """NCCL reduces uneven parts one by one."""
+        parts = sources[0]
+        link_bytes = self._factors["reduce_scatter" if _is_even(parts) else "reduce"] * _nbytes(parts)
+        return self._run(opts, (*parts, *outputs), link_bytes, lambda: _receive(outputs[0], parts[0]), reduces=True)
+
+    def allgather_into_tensor_coalesced(self, outputs: Tensors, sources: Tensors, opts: Any = None) -> _Work:
+        def fill() -> None:
+            for output, source in zip(outputs, sources, strict=True):
+                rows = output.data.view(self._ranks, -1)
+                (rows[1:] if output.data_ptr() == source.data_ptr() else rows).copy_(source.data.view(-1))
+
+        return self._run(opts, (*outputs, *sources), self._factors["all_gather"] * _nbytes(outputs), fill)
+
+    def _allgather_base(self, output: torch.Tensor, source: torch.Tensor, opts: Any = None) -> _Work:
+        return self.allgather_into_tensor_coalesced((output,), (source,), opts)
+
+    def allgather(self, outputs: Sequence[Tensors], sources: Tensors, opts: Any = None) -> _Work:
+        """NCCL broadcasts uneven parts one by one."""
+        parts = outputs[0]
+
+        def fill() -> None:
+            for part in parts:
+                _receive(part, sources[0])
+
+        link_bytes = self._factors["all_gather" if _is_even(parts) else "broadcast"] * _nbytes(parts)
+        return self._run(opts, (*parts, *sources), link_bytes, fill)
+
+    def alltoall_base(
+        self, output: torch.Tensor, source: torch.Tensor, output_sizes: Any, source_sizes: Any, opts: Any = None
+    ) -> _Work:
+        link_bytes = max(self._bytes_of_peers(output, output_sizes), self._bytes_of_peers(source, source_sizes))
+        return self._run(opts, (output, source), link_bytes, lambda: _receive(output, source), self._is_world())
+
+    def alltoall(self, outputs: Tensors, sources: Tensors, opts: Any = None) -> _Work:
+        def fill() -> None:
+            for output, source in zip(outputs, sources, strict=True):
+                _receive(output, source)
+
+        link_bytes = max(_nbytes(outputs[1:]), _nbytes(sources[1:]))
+        return self._run(opts, (*outputs, *sources), link_bytes, fill, self._is_world())
+
+    def _bytes_of_peers(self, tensor: torch.Tensor, sizes: Sequence[int] | None) -> float:
+        sizes = sizes or [1] * self._ranks
+        return tensor.nbytes * sum(sizes[1:]) / max(1, sum(sizes))
+
+    def _is_world(self) -> bool:
+        """An all-to-all among all the ranks may stand for a reduction. Among fewer it carries experts' tokens."""
+        return self._ranks == dist.get_world_size()
+
+    def barrier(self, opts: Any = None) -> _Work:
+        """As NCCL's does, it also blocks the host."""
+        work = self._run(opts, (), 0)
+        if self._stream is not None:
+            work.wait()
+            torch.cuda.current_stream().synchronize()
+        return work
+
+    allreduce_coalesced = allreduce
     all_to_all_single = alltoall_base  # their names from torch 2.13
     all_gather_single = _allgather_base
     all_gather_single_coalesced = allgather_into_tensor_coalesced
     reduce_scatter_single = _reduce_scatter_base
-
-    def allgather(self, outputs: Any, sources: Any, opts: Any) -> _Work:
-        for output in outputs[0]:
-            output.copy_(sources[0])
-        return _Work()
-
-    def broadcast(self, tensors: Any, opts: Any) -> _Work:
-        return _Work()
-
-    def barrier(self, opts: Any = None) -> _Work:
-        return _Work()
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
 
 
-def join_emulated_world() -> None:
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(WORLD_SIZE))
+def join_emulated_world(ranks: int = 8) -> None:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks))
     if torch.cuda.is_available():
-        _cycles_per_ms()
+        network.calibrate()
     dist.Backend.register_backend("emulated", EmulatedPeers, devices=["cpu", "cuda"])
-    dist.init_process_group("emulated", store=dist.HashStore(), rank=0, world_size=WORLD_SIZE)
+    dist.init_process_group("emulated", store=dist.HashStore(), rank=0, world_size=ranks)

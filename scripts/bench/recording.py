@@ -19,10 +19,11 @@ def begin_memory_history() -> None:
 
 
 def record(passes: Callable[[], object], update: Callable[[], object], stem: Path, collective: str) -> None:
-    """Runs two more steps, and leaves the optimizer's ``update`` out of both recordings."""
+    """Runs two more steps, and leaves what ``update`` does out of both recordings."""
     torch.cuda.synchronize()
     with torch.profiler.profile() as profile:
         passes()
+        torch.cuda.synchronize()
     update()
     torch.cuda.synchronize()
     with tempfile.NamedTemporaryFile(suffix=".json") as raw:

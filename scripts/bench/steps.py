@@ -1,11 +1,10 @@
-"""Speed and memory of stock DeepSpeed and of the fixes on one GPU, as rank 0 of 8 with emulated peers."""
+"""Speed and memory of stock DeepSpeed and of the fixes on one GPU, as rank 0 among emulated peers."""
 
 import argparse
 import contextlib
 import dataclasses
 import gc
 import importlib
-import itertools
 import json
 import multiprocessing
 import os
@@ -17,30 +16,38 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # leaves CUDA untouched here,
 
 import torch
 
-from .jobs import JOBS, LINKS, SHAPES
-from .measure import Row, Series, measure
-from .systems import PEERS
+from .jobs import JOBS, LINKS, SHAPES, Job
+from .measure import Family, Row, Series, measure
+from .rivals import RIVALS, can_run
 
-PEER_JOBS = {"fsdp2": ("M1", "M3", "M4"), "ddp": ("O",)}
-GIGABYTE_COLUMNS = ("resident", "above", "peak", "first", "reserved")
+GIGABYTE_COLUMNS = ("resident", "above", "peak", "first", "reserved", "sent")
+HEADER = (
+    f"{'job':<13}{'link':<6}{'system':<11}{'ms':>7}{'range':>12}"
+    + "".join(f"{column:>9}" for column in GIGABYTE_COLUMNS)
+    + f"{'collectives':>13}"
+)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=["O", "O-auto", "M1"])
     parser.add_argument(
-        "--systems", nargs="+", choices=["stock", "overlay", "patches", *PEERS], default=["stock", "overlay"]
+        "--systems", nargs="+", choices=["stock", "overlay", "patches", *RIVALS], default=["stock", "overlay"]
     )
     parser.add_argument("--links", nargs="+", choices=LINKS, help="GB/s, free, late or slow (default: each job's own)")
-    parser.add_argument("--steps", type=int, default=5, help="optimizer steps to take the median of")
+    parser.add_argument("--steps", type=int, help="steps to take the median of (default: 3 for W and L, else 5)")
+    parser.add_argument("--ranks", type=int, choices=[8, 64, 512], default=8)
     parser.add_argument("--shape", choices=SHAPES, default="7b")
+    parser.add_argument("--zero", type=json.loads, default={}, metavar="JSON", help="more of zero_optimization")
     parser.add_argument("--zero-overlay", type=json.loads, default={}, metavar="JSON", help="the zero_overlay block")
     parser.add_argument("--patched-tree", type=Path, help="for the system patches: made by `patches.py checkout`")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     parser.add_argument("--record", type=Path, metavar="FOLDER", help="also save a trace and a snapshot of each row")
     args = parser.parse_args()
-    if args.steps < 1:
+    if args.steps is not None and args.steps < 1:
         parser.error("--steps must be at least 1")
+    if not isinstance(args.zero, dict):
+        parser.error("--zero must be a JSON object")
     if "patches" in args.systems and not (args.patched_tree and (args.patched_tree / "deepspeed").is_dir()):
         parser.error("the system patches needs --patched-tree, a folder that holds deepspeed/")
     if args.shape != "tiny" and not torch.cuda.is_available():
@@ -54,18 +61,39 @@ def parse_arguments() -> argparse.Namespace:
 
 def format_row(row: Row) -> str:
     spread = f"{row['fastest']:.0f}-{row['slowest']:.0f}"
-    gigabytes = "".join(f"{row[column]:10.2f}" for column in GIGABYTE_COLUMNS)
-    return f"{row['job']:<13}{row['link']:<6}{row['system']:<9}{row['ms']:7.0f}{spread:>11}{gigabytes}"
+    gigabytes = "".join(f"{row[column]:9.2f}" for column in GIGABYTE_COLUMNS)
+    names = f"{row['job']:<13}{row['link']:<6}{row['system']:<11}"
+    return f"{names}{row['ms']:7.0f}{spread:>12}{gigabytes}{row['collectives']:13.0f}"
+
+
+def jobs_of(system: str, args: argparse.Namespace) -> dict[str, Job]:
+    """A rival has no ZeRO settings, so of the jobs that differ in nothing else it runs the first."""
+    if system not in RIVALS:
+        return {name: dataclasses.replace(JOBS[name], zero=JOBS[name].zero | args.zero) for name in args.jobs}
+    jobs: dict[str, Job] = {}
+    for name in args.jobs:
+        job = JOBS[name]
+        if can_run(system, name, job) and all(dataclasses.replace(j, zero=job.zero) != job for j in jobs.values()):
+            jobs[name] = job
+    return jobs
+
+
+def families_of(jobs: dict[str, Job]) -> list[Family]:
+    """Accumulation rises within each, so that no job is charged for buffers that only a longer step needs."""
+    families: dict[str, Family] = {}
+    for name, job in jobs.items():
+        families.setdefault(repr(dataclasses.replace(job, accumulation=1)), {})[name] = job
+    return [dict(sorted(family.items(), key=lambda item: item[1].accumulation)) for family in families.values()]
 
 
 def plan(args: argparse.Namespace) -> Iterator[Series]:
-    for _, group in itertools.groupby(args.jobs, lambda job: JOBS[job].zero["stage"] == 3):
-        family = list(group)
+    """One process to a system, and another for its ZeRO-3 jobs, which use the allocator's expandable segments."""
+    shared = (args.links, args.shape, args.ranks, args.steps, args.zero_overlay, args.patched_tree, args.record)
+    for stage3 in (False, True):
         for system in args.systems:
-            if jobs := [job for job in family if job in PEER_JOBS.get(system, JOBS)]:
-                yield Series(
-                    jobs, system, args.links, args.shape, args.steps, args.zero_overlay, args.patched_tree, args.record
-                )
+            jobs = {name: job for name, job in jobs_of(system, args).items() if (job.zero["stage"] == 3) == stage3}
+            if jobs:
+                yield Series(families_of(jobs), stage3, system, *shared)
 
 
 def main() -> None:
@@ -75,31 +103,36 @@ def main() -> None:
         importlib.import_module("deepspeed")
     gc.freeze()  # DeepSpeed collects many times as it starts
     rows: list[Row] = []
-    failed = False
+    failures = []
     todo = list(plan(args))
+    print(HEADER, file=sys.stderr, flush=True)
     while todo:
-        series = todo.pop(0)
+        series, begun = todo.pop(0), 0
         receiver, sender = multiprocessing.Pipe(duplex=False)
         process = multiprocessing.get_context("fork").Process(target=measure, args=(series, sender.send))
         process.start()
         sender.close()
         with contextlib.suppress(EOFError):
             while True:
-                rows.append(receiver.recv())
-                print(format_row(rows[-1]), file=sys.stderr, flush=True)
+                if (row := receiver.recv()) is None:
+                    begun += 1
+                    continue
+                rows.append(row)
+                print(format_row(row), file=sys.stderr, flush=True)
                 if args.json:
                     args.json.write_text(json.dumps(rows, indent=1))
         process.join()
-        failed |= process.exitcode != 0
-        done = {row["job"] for row in rows if row["system"] == series.system}
-        if process.exitcode == 0 and (rest := [job for job in series.jobs if job not in done]):
-            todo.insert(0, dataclasses.replace(series, jobs=rest))
+        if process.exitcode != 0:
+            failures.append(f"{series.system} in {' or '.join(series.families[begun - 1]) if begun else 'starting'}")
+        if begun and (rest := series.families[begun:]):
+            todo.insert(0, dataclasses.replace(series, families=rest))
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    print(f"\n{device}, torch {torch.__version__}, rank 0 of 8 with emulated peers, median of {args.steps} steps")
-    print(f"{'job':<13}{'link':<6}{'system':<9}{'ms':>7}{'range':>11}" + "".join(f"{c:>10}" for c in GIGABYTE_COLUMNS))
-    print("\n".join(map(format_row, sorted(rows, key=lambda row: (args.jobs.index(row["job"]), row["link"])))))
-    if failed:
-        sys.exit("benchmark.py: some jobs failed, and their rows are missing")
+    print(f"\n{device}, torch {torch.__version__}, rank 0 of {args.ranks} with emulated peers")
+    print("Median ms: of a whole step in W and L, else of a micro-batch. GB sent and collectives: of a step.")
+    rows.sort(key=lambda row: (args.jobs.index(row["job"]), list(LINKS).index(row["link"])))
+    print(HEADER, *map(format_row, rows), sep="\n")
+    if failures:
+        sys.exit(f"Rows are missing, because these failed: {'; '.join(failures)}")
 
 
 if __name__ == "__main__":

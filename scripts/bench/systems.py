@@ -1,14 +1,13 @@
-"""Builds a job's model, and wraps it in DeepSpeed, FSDP2 or DDP."""
+"""Builds a job's model, and wraps it in DeepSpeed."""
 
-import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Model
 
-from .jobs import Job
-from .peers import WORLD_SIZE
+from .jobs import CLIPPING, Job
 
 LEARNING_RATE = 1e-6
 
@@ -18,6 +17,8 @@ class Trainer(NamedTuple):
     backward: Callable[[torch.Tensor], Any]
     step: Callable[[], Any]
     close: Callable[[], Any] = lambda: None
+    set_accumulation: Callable[[int], Any] = lambda _: None  # between steps
+    check: Callable[[], Any] = lambda: None  # raises if training has gone wrong
 
 
 def build_model(job: Job, shape: dict[str, Any], device: str) -> Any:
@@ -30,9 +31,19 @@ def build_model(job: Job, shape: dict[str, Any], device: str) -> Any:
     if job.trainable_layers:
         model.requires_grad_(False)
         _trainable_layers(job, model).requires_grad_(True)
+    if job.lora_rank:
+        import peft
+
+        peft.inject_adapter_in_model(peft.LoraConfig(r=job.lora_rank, target_modules="all-linear"), model)
     if job.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": job.reentrant})
     return model.train()
+
+
+def build_optimizer(job: Job, params: list[Any]) -> torch.optim.Optimizer:
+    if job.whole_step:
+        return torch.optim.AdamW(params, lr=LEARNING_RATE, fused=True)
+    return torch.optim.SGD(params, lr=LEARNING_RATE)
 
 
 def _with_experts(job: Job, model: Any) -> Any:
@@ -61,10 +72,11 @@ def with_deepspeed(job: Job, model: Any, overlay_block: dict[str, Any]) -> Train
         "train_micro_batch_size_per_gpu": job.batch[0],
         "gradient_accumulation_steps": job.accumulation,
         "bf16": {"enabled": job.dtype is torch.bfloat16},
-        "zero_optimization": job.zero,
+        "zero_optimization": dict(job.zero),
         "zero_overlay": overlay_block,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
+        **({"gradient_clipping": CLIPPING} if job.whole_step else {}),
         **job.config,
     }
     params = _with_experts(job, model) if job.experts else [p for p in model.parameters() if p.requires_grad]
@@ -72,60 +84,21 @@ def with_deepspeed(job: Job, model: Any, overlay_block: dict[str, Any]) -> Train
         layer.compile(backend="aot_eager")
     torch.compiler.reset()
     torch.compiler.set_stance("default" if job.compiled else "force_eager")  # Muon would compile its kernels
-    optimizer_class = deepspeed.ops.adam.DeepSpeedCPUAdam if job.cpu_adam else torch.optim.SGD
-    optimizer = None if "optimizer" in config else optimizer_class(params, lr=LEARNING_RATE)
+    if job.cpu_adam:
+        optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(params, lr=LEARNING_RATE)
+    else:
+        optimizer = None if "optimizer" in config else build_optimizer(job, params)
     engine, *_ = deepspeed.initialize(model=model, model_parameters=params, optimizer=optimizer, config=config)
-    return Trainer(engine, engine.backward, engine.step, engine.destroy)
 
+    def set_accumulation(micro_batches: int) -> None:
+        engine.set_train_batch_size(micro_batches * job.batch[0] * engine.dp_world_size)
+        engine.optimizer.gradient_accumulation_steps = micro_batches
+        engine.micro_steps = 0  # the engine finds a step's end from this count
 
-def with_fsdp2(job: Job, model: Any, device: str) -> Trainer:
-    """Shards each layer, the embedding and the head. Gradients stay allocated between steps, as DeepSpeed's do."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    def check() -> None:
+        """In bf16 ZeRO-1/2 skip nothing, and give a norm of -1 for one that isn't finite."""
+        norm = float(0 if (last := engine.get_global_grad_norm()) is None else last)
+        if engine.skipped_steps or not 0 <= norm < math.inf:
+            raise FloatingPointError(f"{engine.skipped_steps} steps were skipped, and the gradients' norm is {norm}")
 
-    mesh = init_device_mesh(device, (WORLD_SIZE,))
-    for module in (*model.model.layers, model.model.embed_tokens, model.lm_head, model):
-        fully_shard(module, mesh=mesh)
-    optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
-
-    def step() -> None:
-        optimizer.step()
-        optimizer.zero_grad(set_to_none=False)
-
-    return Trainer(model, torch.Tensor.backward, step)
-
-
-def with_ddp(job: Job, model: Any, device: str) -> Trainer:
-    """Reduces in every micro-batch, as ZeRO-2 must."""
-    wrapped = torch.nn.parallel.DistributedDataParallel(
-        model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True
-    )
-    wrapped.register_comm_hook(None, _all_reduce_on_side_stream(device))
-    optimizer = torch.optim.SGD([param for param in model.parameters() if param.requires_grad], lr=LEARNING_RATE)
-    micro_batches = itertools.count(1)
-
-    def step() -> None:
-        if next(micro_batches) % job.accumulation == 0:
-            optimizer.step()
-            optimizer.zero_grad(set_to_none=False)
-
-    return Trainer(wrapped, torch.Tensor.backward, step)
-
-
-def _all_reduce_on_side_stream(device: str) -> Callable[..., Any]:
-    """DDP's own reduction needs a future, which the emulated group's work doesn't have."""
-    stream = torch.cuda.Stream() if device == "cuda" else None
-
-    def reduce(_: Any, bucket: torch.distributed.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=None if stream is None else [0])
-        if stream is not None:
-            stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            torch.distributed.all_reduce(bucket.buffer().div_(WORLD_SIZE))
-            future.set_result(bucket.buffer())
-        return future
-
-    return reduce
-
-
-PEERS = {"fsdp2": with_fsdp2, "ddp": with_ddp}
+    return Trainer(engine, engine.backward, engine.step, engine.destroy, set_accumulation, check)
