@@ -86,9 +86,12 @@ def independent_gradient_partition_epilogue(stock: Stock, self: Any) -> None:
 
 @around(Optimizer, "finalize_gradient_accumulation_boundary")
 def finalize_gradient_accumulation_boundary(stock: Stock, self: Any) -> None:
-    if self.ring_reduction is not None:
+    if self.ring_reduction is None:
+        stock(self)
+    else:
         self.ring_reduction.wait_for_reductions(self)
-    stock(self)
+        with _without_barriers(self):
+            stock(self)
 
 
 @around(Optimizer, "update_offload_overflow_tracker")
