@@ -38,7 +38,7 @@ def main() -> None:
             command = [sys.executable, "-m", "deepspeed_overlay", "report", folder]
             _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
             if status:
-                sys.exit("report_benchmark.py: the report failed")
+                sys.exit("report.py: the report failed")
         seconds, on_cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
         print(f"{size:g} GB: {seconds:.1f} s, {on_cpu:.1f} s of CPU time, {usage.ru_maxrss / 1000:.0f} MB of memory")
 
