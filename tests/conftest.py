@@ -4,10 +4,13 @@ import inspect
 import os
 
 import pytest
-import torch
 from harness import DistributedTest
-from harness.driver import Ranks
-from harness.older_releases import reason_to_skip
+from harness.imports import quick_imports
+
+with quick_imports():
+    import torch
+    from harness.driver import Ranks
+    from harness.older_releases import reason_to_skip
 
 RANKS = pytest.StashKey[dict]()
 

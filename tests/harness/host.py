@@ -1,6 +1,5 @@
 """Forks the ranks that the driver asks for, and kills the ones before them."""
 
-import gc
 import json
 import multiprocessing
 import os
@@ -8,16 +7,19 @@ import signal
 import sys
 import time
 
-import torch.distributed
+from .imports import quick_imports
 
-from . import rank as rank_process
+with quick_imports():
+    import torch.distributed
+
+    from . import rank as rank_process
+
+    rank_process.import_ahead()
 
 
 def host(own_rank=None):
     """Serve `own_rank`, or every rank, until the driver closes or goes away."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    rank_process.import_ahead()
-    gc.freeze()
     store = rank_process.connect()
     generation = 0
     children = {}

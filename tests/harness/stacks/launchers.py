@@ -14,10 +14,10 @@ from pathlib import Path
 import psutil
 
 from .inputs import CUDA, auto_config
-from .plan import JOBS, RANKS, SYSTEMS, end_mark, log_of
+from .plan import JOBS, RANKS, end_mark, log_of
 
-TIMEOUT = 400  # seconds
-SCRIPT = f"{__package__}.rank"
+TIMEOUT = 600  # seconds
+SCRIPT = f"{__package__}.start"
 
 
 def _deepspeed(folder, port):
@@ -52,8 +52,7 @@ def launch_all(root):
         try:
             launches = {
                 log_of(root, launcher, system): pool.submit(_launch, root, launcher, system)
-                for launcher in JOBS
-                for system in SYSTEMS
+                for system, launcher in JOBS
             }
             return {log: launch.result() for log, launch in launches.items()}
         finally:
@@ -89,6 +88,10 @@ def _environment(system):
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
         "OMP_NUM_THREADS": "1",
         "HF_HUB_OFFLINE": "1",
+        "TORCHDYNAMO_DISABLE": "1",  # no job compiles, yet DeepSpeed would spend seconds on importing the compiler
+        # glibc then keeps freed memory, and doesn't fault in new pages for every large tensor.
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(2**32),
     }
 
 

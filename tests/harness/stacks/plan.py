@@ -6,11 +6,18 @@ from typing import NamedTuple
 RANKS = 2
 SYSTEMS = ("stock", "fixed")
 
-# Launcher -> (workflow, ZeRO stage). Launches start in this order, and "resume" waits for those of "trainer".
+_TRAINER = [("trainer", 2), ("trainer", 3), ("dpo", 2), ("dpo", 3)]
+_LOOPS = [("own_loop", 2), ("own_loop", 3), ("generation", 3), ("untied_dpo", 3)]
+_LATER = [("lora", 2), ("lora", 3), ("resume", 2), ("resume", 3)]
+
+# (system, launcher) -> (workflow, ZeRO stage). Launches start in this order, and "resume" waits for the other system's
+# "trainer". Stock is only the reference, so it goes without the `deepspeed` launcher, which is the slowest to start.
 JOBS = {
-    "deepspeed": [("trainer", 2), ("trainer", 3), ("dpo", 2), ("dpo", 3)],
-    "accelerate": [("own_loop", 2), ("own_loop", 3), ("generation", 3), ("untied_dpo", 3)],
-    "torchrun": [("settings", 3), ("lora", 2), ("lora", 3), ("resume", 2), ("resume", 3)],
+    ("fixed", "deepspeed"): _TRAINER,
+    ("stock", "torchrun"): _TRAINER + _LATER,
+    ("fixed", "accelerate"): _LOOPS,
+    ("stock", "accelerate"): _LOOPS,
+    ("fixed", "torchrun"): [("settings", 3), *_LATER],
 }
 
 
@@ -30,7 +37,8 @@ class Job(NamedTuple):
 
     @property
     def log(self):
-        (launcher,) = (name for name, jobs in JOBS.items() if (self.workflow, self.stage) in jobs)
+        job = self.workflow, self.stage
+        (launcher,) = (name for (system, name), jobs in JOBS.items() if system == self.system and job in jobs)
         return log_of(self.root, launcher, self.system)
 
     def record(self, rank):

@@ -1,4 +1,4 @@
-"""The script that a launcher starts: runs that launcher's jobs, and writes a record of each."""
+"""One rank of a launch: runs its jobs, and writes a record of each."""
 
 import faulthandler
 import gc
@@ -32,10 +32,7 @@ def main(root, launcher, system):
     if not any(isinstance(finder, OverlayFinder) for finder in sys.meta_path):
         deepspeed_overlay.enable()  # a checkout that isn't installed has no .pth file
     machine.prepare(system)
-    gc.freeze()  # keeps DeepSpeed's many collections quick
-    for workflow, stage in JOBS[launcher]:
-        if (system, workflow) == ("stock", "settings"):
-            continue  # the other workflows show that it ignores the block
+    for workflow, stage in JOBS[system, launcher]:
         job = Job(Path(root), system, workflow, stage)
         job.folder.mkdir(exist_ok=True)
         transformers.set_seed(0)
@@ -55,7 +52,3 @@ def _forget_the_job():
     GradientState._reset_state()
     unset_hf_deepspeed_config()
     gc.collect()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[-3:])  # `deepspeed` puts --local_rank first
