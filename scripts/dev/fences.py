@@ -2,11 +2,11 @@
 
 import ast
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-PACKAGE = Path(__file__).resolve().parents[2] / "deepspeed_overlay"
-FENCE_NAME = r"_?wait\w*|synchronize|record_stream|_record_gradient_stream"
+FENCE_NAME = r"_?wait(_\w+)?|synchronize|record_stream|_record_gradient_stream"
 
 
 class Fence(NamedTuple):
@@ -18,11 +18,11 @@ class Fence(NamedTuple):
         return f"{self.module.rpartition('.')[2]}.py:{self.line}  {self.source}"
 
 
-def find_fences(package: Path = PACKAGE) -> list[Fence]:
+def find_fences(root: Path, files: Iterable[Path]) -> list[Fence]:
     """Raises ValueError for a fence that isn't a statement of its own, since that couldn't be taken out."""
     fences = []
-    for path in sorted(set(package.rglob("*.py")) - {*package.glob("report/*.py"), *package.glob("compare/*.py")}):
-        module = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+    for path in files:
+        module = ".".join(path.relative_to(root).with_suffix("").parts)
         nodes = list(ast.walk(ast.parse(path.read_text())))
         statements = {
             node.value.func: node for node in nodes if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)

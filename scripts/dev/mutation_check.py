@@ -4,13 +4,31 @@ import argparse
 import os
 import re
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from _pytest.runner import runtestprotocol
 
-from .fences import PACKAGE, Fence, find_fences
+from .fences import Fence, find_fences
+from .patches.tree import BASE_TAG, ROOT, SeriesError, changed_files, checkout
 
-TESTS = PACKAGE.parent / "tests/simulated/test_fences.py"
+TESTS = ROOT / "tests/simulated/test_fences.py"
+# File -> parts of the names of the tests to try first, in order. This only saves time: all the others follow.
+LIKELY_CATCHERS = {
+    "backports": "oversized earlier_micro_batch",
+    "buffer_ring": "ring_reuses training[2]",
+    "c10d": "coalesces",
+    "gather": "nobody_claims read_on_another_stream training[3]",
+    "gradients": "zero3_backward training[3]",
+    "partitioned_param_coordinator": "stock_gather",
+    "reduction": "training[2] test_backward_that offloaded hook_reads",
+    "release_queue": "training[3]",
+    "shard_fence": "stock_gather",
+    "stage3": "stock_gather",
+    "stage_1_and_2": "unmanaged",
+    "weight_states": "shard_written training[3]",
+}
 
 
 class Mutations:
@@ -28,33 +46,55 @@ class Mutations:
                 return True
         for fence in self.fences:
             os.environ["WITHOUT_FENCE"] = f"{fence.module}:{fence.line}"
+            tests = _likeliest_first(session.items, fence)
             # A crash or a timeout would say nothing about the fence.
-            catchers = (item for item in session.items if re.search("RaceError|AssertionError", _failure(item)))
+            catchers = (item for item in tests if re.search("RaceError|AssertionError", _failure(item)))
             catcher = next(catchers, None)
             self.caught += catcher is not None
             print(f"{fence}\n    {f'caught by {catcher.name}' if catcher else 'SURVIVED'}", flush=True)
         return True
 
 
+def _likeliest_first(items: list[pytest.Item], fence: Fence) -> list[pytest.Item]:
+    hints = LIKELY_CATCHERS.get(fence.module.rpartition(".")[2], "").split()
+    return list(dict.fromkeys([item for hint in hints for item in items if hint in item.name] + items))
+
+
 def _failure(item: pytest.Item) -> str:
     return "".join(report.longreprtext for report in runtestprotocol(item, log=False) if report.failed)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--backports", action="store_true", help="check their fences instead: needs the oldest release"
-    )
-    backports = parser.parse_args().backports
+def _overlay_fences(backports: bool) -> list[Fence]:
+    package = ROOT / "deepspeed_overlay"
+    files = set(package.rglob("*.py")) - {*package.glob("report/*.py"), *package.glob("compare/*.py")}
+    return find_fences(ROOT, (file for file in files if (file.stem == "backports") == backports))
+
+
+def _patched_fences(tree: Path) -> list[Fence]:
+    """Makes the patched DeepSpeed in ``tree``, and puts it first on the path of this process and of the ranks."""
+    checkout(tree, installed=True)
+    files = [tree / file for file in changed_files(tree, BASE_TAG, "A") if re.fullmatch(r"deepspeed/.*\.py", file)]
+    sys.path.insert(0, str(tree))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tree), os.environ.get("PYTHONPATH")]))
+    return find_fences(tree, files)
+
+
+def main(scratch: Path) -> int:
+    parser = argparse.ArgumentParser(prog="python -m scripts.dev.mutation_check", description=__doc__)
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--route", choices=["overlay", "patches"], help="patches: check a patched copy of DeepSpeed")
+    which.add_argument("--backports", action="store_true", help="check their fences instead: needs the oldest release")
+    args = parser.parse_args()
     try:
-        mutations = Mutations([fence for fence in find_fences() if fence.module.endswith(".backports") == backports])
-    except ValueError as error:
-        sys.exit(f"mutation_check.py: {error}")
+        mutations = Mutations(_patched_fences(scratch) if args.route == "patches" else _overlay_fences(args.backports))
+    except (ValueError, SeriesError) as error:
+        sys.exit(f"mutation_check: {error}")
     os.environ.pop("DS_OVERLAY", None)
     pytest.main([str(TESTS), "-qq", "--capture=no", "--no-summary"], plugins=[mutations])
     print(f"{mutations.caught} of {len(mutations.fences)} mutants caught")
-    return 0 if mutations.caught == len(mutations.fences) else 1
+    return 0 if 0 < mutations.caught == len(mutations.fences) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(main(Path(folder)))
