@@ -11,10 +11,14 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-import deepspeed
-
 import deepspeed_overlay
 from deepspeed_overlay.activation import activate_or_warn
+
+from ..imports import quick_imports
+
+with quick_imports():
+    import deepspeed
+    import torch._dynamo  # noqa: F401 (or every trial would import it, for seconds)
 
 
 def deepspeed_classes():
