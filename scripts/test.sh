@@ -31,7 +31,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 if [[ $route == patches ]]; then
-    # The source archive if patches.py has downloaded it. The installed package has the same files, with no network.
+    # The source archive, if it has been downloaded. The installed package has the same files, with no network.
     origin=--installed
     if compgen -G 'build/deepspeed-*.tar.gz' >/dev/null; then origin=; fi
     "$PYTHON" -m scripts.dev.patches checkout $origin "$scratch/tree"

@@ -79,6 +79,24 @@ if RELEASE <= (0, 19, 9):
                     gradient.record_stream(self.reduction_stream)
         stock(self, comm_dtype)
 
+    # A step's last backward forgets the running sum, so that of a further loss.backward() would replace it.
+    @around(Stage2, "get_flat_partition")
+    def get_flat_partition(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+        sums = {group: tensors for group, tensors in self.all_grad_tensors.items() if tensors is not None}
+        vars(self).setdefault("_forgotten_sums", {}).update({} if self.use_grad_accum_attribute else sums)
+        return stock(self, *args, **kwargs)
+
+    @around(DeepSpeedEngine, "_backward_post_hook")
+    def _backward_post_hook(stock: Stock, self: Any) -> None:
+        if not self._running_engine_backward and isinstance(self.optimizer, Stage2):
+            self.optimizer.all_grad_tensors.update(vars(self.optimizer).pop("_forgotten_sums", {}))
+        stock(self)
+
+    @around(Stage2, "step")
+    def step(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+        vars(self).pop("_forgotten_sums", None)
+        return stock(self, *args, **kwargs)
+
     # These releases keep no record of which ZeRO-3 sums have begun, so every batch goes to partition_grads.
     replace_global(upstream_state, "sums_begun", lambda optimizer: None)
 

@@ -40,7 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--shape", choices=SHAPES, default="7b")
     parser.add_argument("--zero", type=json.loads, default={}, metavar="JSON", help="more of zero_optimization")
     parser.add_argument("--zero-overlay", type=json.loads, default={}, metavar="JSON", help="the zero_overlay block")
-    parser.add_argument("--patched-tree", type=Path, help="for the system patches: made by `patches.py checkout`")
+    parser.add_argument("--patched-tree", type=Path, help="for the system patches: made by `patches checkout`")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     parser.add_argument("--record", type=Path, metavar="FOLDER", help="also save a trace and a snapshot of each row")
     args = parser.parse_args()

@@ -102,7 +102,7 @@ class TestFences(DistributedTest):
             weight.ds_tensor.zero_()
 
     def test_hook_reads_the_gradient_of_an_earlier_bucket(self):
-        with simulate(), engine_for(make_config(2, {"reduce_bucket_size": LAYER}), SMALL) as engine:
+        with simulate(), engine_for(make_config(2, {"reduce_bucket_size": LAYER // 2}), SMALL) as engine:
             blocks, norms = engine.module.blocks, []
             reduced = blocks[2].down.weight  # the last rank owns it, and so still has its gradient
             blocks[1].register_full_backward_hook(

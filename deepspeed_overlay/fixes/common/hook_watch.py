@@ -66,11 +66,12 @@ class HookWatch:
     def gradient_arrived(self) -> bool:
         """Whether it must stay where hooks can see it."""
         self._gradients += 1
-        self._in_forward, self._made_in_last_pass = False, self._made_in_this_pass()
+        self._in_forward = False
+        self._made_in_last_pass = _hooks_made() > self._made_before_pass and self._made_in_this_pass()
         if self._poll_is_due:
             self._poll_is_due, self._has_trained = False, True
             self.poll()
-        elif not self.on and not self._alone and self.news():
+        elif (self._listed or self._made_in_last_pass) and not self.on and not self._alone:
             self._muster()
         return self.on
 

@@ -11,10 +11,12 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from .torch_private import is_profiling
+from .torch_private import current_stream_key, is_profiling
 
 Stream = Any
 Event = Any
+
+_streams: dict[object, Stream] = {}
 
 # Below this much per rank a collective is mostly latency, so smaller tensors share one.
 BATCH_BYTES_PER_RANK = 4 * 2**20
@@ -39,9 +41,14 @@ def switched_to(stream: Stream) -> AbstractContextManager[Any]:
 
 
 def current_stream() -> Stream:
-    """As the accelerator's, which is several times slower when it isn't told the device."""
+    """As the accelerator's, which on CUDA spends microseconds on making a new object each time."""
     accelerator = get_accelerator()
-    return accelerator.current_stream(accelerator.current_device())
+    if accelerator.device_name() != "cuda":
+        return accelerator.current_stream()
+    key = current_stream_key()
+    if key not in _streams:
+        _streams[key] = accelerator.current_stream()
+    return _streams[key]
 
 
 _Arguments = ParamSpec("_Arguments")

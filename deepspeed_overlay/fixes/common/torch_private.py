@@ -41,6 +41,11 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
+def current_stream_key() -> object:
+    """Identifies the current CUDA stream, many times quicker than the call that returns it."""
+    return torch._C._cuda_getCurrentStream(torch._C._cuda_getDevice())
+
+
 def default_store() -> Any:
     """A script that let torch make the store has no reference to it."""
     return distributed_c10d._get_default_store()

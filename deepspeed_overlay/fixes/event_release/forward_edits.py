@@ -9,7 +9,7 @@ weight's first call, and around later calls where the module has code of its own
 """
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from deepspeed.utils import logger
@@ -17,11 +17,7 @@ from deepspeed.utils import logger
 from ..common.torch_private import count_hooks_before, version_of
 from .schedule import GatherSchedule
 
-
-class Before(NamedTuple):
-    param: Any
-    version: int
-    norm: torch.Tensor | None
+Before = tuple[Any, int, torch.Tensor | None]  # a weight, its version, and its norm if that is to be compared
 
 
 class ForwardEdits:
@@ -32,11 +28,15 @@ class ForwardEdits:
         self._unread: list[tuple[Any, torch.Tensor]] = []  # verdicts on the device, which would hold up forward
 
     def before(self, module: Any, params: Iterable[Any]) -> list[Before]:
-        return [
-            Before(param, version_of(param), _norm(param) if self._needs_norm(module, param) else None)
-            for param in params
-            if not param.ds_persist and param.ds_id not in self.edited
-        ]
+        befores: list[Before] = []
+        for param in params:
+            if not param.ds_persist and param.ds_id not in self.edited:
+                doubtful = param.ds_id not in self._called or (
+                    not _runs_only_torch(module) and self._schedule.releases_early(param)
+                )
+                has_norm = doubtful and param.is_floating_point() and param.element_size() > 1
+                befores.append((param, version_of(param), _norm(param) if has_norm else None))
+        return befores
 
     def after(self, befores: list[Before]) -> None:
         for param, version, norm in befores:
@@ -48,7 +48,7 @@ class ForwardEdits:
                     self._unread.append((param, differs))
                 elif differs.item():
                     self._found(param, in_time=True)
-            self._called.add(param.ds_id)
+                self._called.add(param.ds_id)
 
     def end_pass(self) -> None:
         if self._unread:
@@ -56,11 +56,6 @@ class ForwardEdits:
             for param, differs in zip(params, torch.stack(verdicts).tolist(), strict=True):
                 if differs and param.ds_id not in self.edited:
                     self._found(param, in_time=False)
-
-    def _needs_norm(self, module: Any, param: Any) -> bool:
-        if param.ds_id in self._called and (_runs_only_torch(module) or not self._schedule.releases_early(param)):
-            return False
-        return bool(param.is_floating_point() and param.element_size() > 1)
 
     def _found(self, param: Any, in_time: bool) -> None:
         self.edited.add(param.ds_id)
@@ -76,7 +71,7 @@ class ForwardEdits:
 def _runs_only_torch(module: Any) -> bool:
     if module._modules or count_hooks_before(module) > 1 or "forward" in vars(module):
         return False
-    return str(getattr(type(module).forward, "__module__", "")).startswith("torch.nn.modules.")
+    return type(module).__module__.startswith("torch.nn.modules.")
 
 
 def _norm(param: Any) -> torch.Tensor:

@@ -43,7 +43,7 @@ class GradientRelease:
         self._batch_numel = min(
             optimizer.reduce_bucket_size, batch_bytes // optimizer.communication_data_type.itemsize
         )
-        self._arrived: dict[int, tuple[Any, set[Stream]]] = {}  # by ds_id, with the streams that produced them
+        self.arrived: dict[int, tuple[Any, set[Stream]]] = {}  # by ds_id, with the streams that produced them
         self._left_for_hooks: Counter[torch.dtype] = Counter()  # the elements that stock would have in each bucket
         self._producers: dict[torch.dtype, set[Stream]] = defaultdict(set)
         self._digest = 0
@@ -55,15 +55,15 @@ class GradientRelease:
         if param.grad is not None and getattr(param, "ds_grad_is_ready", True):
             if self.hooks.gradient_arrived():
                 self._leave_for_hooks(param)
-            self._arrived.setdefault(param.ds_id, (param, set()))[1].add(current_stream())
+            self.arrived.setdefault(param.ds_id, (param, set()))[1].add(current_stream())
 
     def at_module_edge(self) -> None:
         """See Note [Same order]."""
-        if self._arrived and not self.hooks.on:
-            self._send_arrived(sorted(self._arrived))
+        if not self.hooks.on:
+            self._send_arrived(sorted(self.arrived))
 
     def send_the_rest(self, comm_dtype: torch.dtype) -> None:
-        self._send_arrived(sorted(self._arrived))
+        self._send_arrived(sorted(self.arrived))
         self._flush(comm_dtype)
         if (stream := self._optimizer.reduce_and_partition_stream) is not None:
             stream.wait_stream(current_stream())  # DeepSpeed zeroes the sums that got nothing, and that may be all
@@ -90,7 +90,7 @@ class GradientRelease:
         dtype_of = self._optimizer.get_param_comm_dtype
         comm_dtype = dtype_of(param)
         if self._left_for_hooks[comm_dtype] + param.ds_numel > self._optimizer.reduce_bucket_size:
-            others = (other for other, _ in self._arrived.values() if other is not param)
+            others = (other for other, _ in self.arrived.values() if other is not param)
             self._send_arrived(sorted(other.ds_id for other in others if dtype_of(other) is comm_dtype))
             self._flush(comm_dtype)
             del self._left_for_hooks[comm_dtype]
@@ -99,7 +99,7 @@ class GradientRelease:
             param.grad.data = param.grad.detach().clone()
 
     def _send_arrived(self, ds_ids: list[int]) -> None:
-        for param, producers in [self._arrived.pop(ds_id) for ds_id in ds_ids]:
+        for param, producers in [self.arrived.pop(ds_id) for ds_id in ds_ids]:
             if param.grad is not None:  # else zero_grad() has followed a backward that raised
                 self._send(param, producers)
 

@@ -135,7 +135,7 @@ class ModuleHooks:
         if self.schedule.evaluating:
             self._trains_in_eval_mode = not self._model.training
             self.schedule.begin_backward()
-        if self._gradients is not None:
+        if self._gradients is not None and self._gradients.arrived:
             self._gradients.at_module_edge()
 
     def end_backward(self) -> None:
@@ -162,9 +162,6 @@ class ModuleHooks:
             self.schedule.release(call.params, call.user)
         if self._gradients is not None:
             self._gradients.hooks.begin_forward()
-
-    def _is_pinned(self, param: Any) -> bool:
-        return not param.ds_persist and torch_private.has_views(param) and param.ds_id not in self._edits.edited
 
     def _before(self, module: Any, args: tuple[Any, ...]) -> Any:
         call = _Call(self, module)
@@ -199,9 +196,11 @@ class ModuleHooks:
         if call.params:
             if _may_unpin(call):
                 self._edits.after(call.befores)
-                pinned = [p for p in call.params if self._is_pinned(p)]
+                pinned = [p for p in call.params if not p.ds_persist and torch_private.has_views(p)]
                 if pinned:
-                    unpin_saved_views(pinned, outputs, call.first_node)
+                    unpin_saved_views(
+                        [p for p in pinned if p.ds_id not in self._edits.edited], outputs, call.first_node
+                    )
             self.schedule.release(call.params, call.user, call.recompute)
         if torch_private.has_backward_hooks(module):  # a leaf's, for which torch hooks the inputs and the outputs
             discount_hooks((call.inputs > 0 and torch.is_grad_enabled()) + any(t.requires_grad for t in outputs))

@@ -22,6 +22,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from deepspeed.utils import logger
+from torch.nn import Parameter
 
 from ..common import upstream_state
 from ..common.consensus import Consensus
@@ -99,7 +100,8 @@ class GatherSchedule:
         upcoming = self._trace.advance(params, recompute)
         for param in params:
             param.ds_active_sub_modules.add(user)
-            self._reads.unwatch(param)
+            if type(param) is not Parameter:
+                self._reads.unwatch(param)
         if was_on_plan and not self._trace.on_plan:
             self._weights.discard_prefetched()
             if not self._recomputing:
@@ -110,16 +112,24 @@ class GatherSchedule:
         self._recomputing = recompute
         stream = current_stream()
         self._weights.prefetch(params, stream)
-        self._weights.prefetch(upcoming, stream)
+        if upcoming:
+            self._weights.prefetch(upcoming, stream)
         for param in params:
             arrived = self._weights.claim(param, stream)
             if arrived and self._gradients is not None and gathered_bytes(param) > self._limits.outlier_bytes:
                 self._gradients.drain()  # its gradient is about to set the peak
 
-    def release(self, params: Iterable[Any], user: int, recompute: bool = False) -> None:
+    def release(self, params: Iterable[Any], user: int | None, recompute: bool = False) -> None:
         for param in params:
             param.ds_active_sub_modules.discard(user)
-            self._keep_or_release(param, recompute)
+            if param.ds_active_sub_modules:
+                continue
+            reuse = self._trace.reuse(param)
+            as_stock = reuse is Reuse.ON_STOCK and (self.evaluating or param.ds_id in self._as_stock)
+            if reuse is Reuse.PLANNED or as_stock or (recompute and self._keeps_recomputed(param)):
+                self._weights.keep(param)
+            elif self._weights.release(param) and reuse is Reuse.ON_STOCK:
+                self._reads.watch(param)
 
     def begin_backward(self) -> None:
         """What looked like an evaluation has a backward after all."""
@@ -165,8 +175,7 @@ class GatherSchedule:
         if hooks is not None:
             hooks.learn(hooked)
         for param in self._model.parameters() if written else ():
-            if param.ds_id in written and not param.ds_active_sub_modules and not upstream_state.held_by_user(param):
-                self._weights.evict(param)
+            if param.ds_id in written and not param.ds_active_sub_modules and self._weights.release(param, True):
                 param.ds_secondary_tensor = None  # hpZ's is as old
 
     def _serve_read(self, param: Any) -> None:
@@ -187,19 +196,9 @@ class GatherSchedule:
         """Stock wouldn't, even if the pass has left its trace."""
         for param in () if self.evaluating else self._weights.having(State.KEPT):
             if param.ds_id not in self._as_stock:
-                self._keep_or_release(param)
+                self.release([param], user=None)
                 if not is_gathered(param):
                     self._reads.watch(param)
-
-    def _keep_or_release(self, param: Any, recompute: bool = False) -> None:
-        if param.ds_active_sub_modules:
-            return
-        reuse = self._trace.reuse(param)
-        as_stock = reuse is Reuse.ON_STOCK and (self.evaluating or param.ds_id in self._as_stock)
-        if reuse is Reuse.PLANNED or as_stock or (recompute and self._keeps_recomputed(param)):
-            self._weights.keep(param)
-        elif self._weights.release(param) and reuse is Reuse.ON_STOCK:
-            self._reads.watch(param)
 
     def _keeps_recomputed(self, param: Any) -> bool:
         self._recomputed_numel += param.ds_numel

@@ -22,6 +22,8 @@ from ..common import upstream_state
 from ..common.streams import Stream, current_stream, labelled
 from .gather import GatheredWeight, WeightGatherer
 
+_NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
+
 
 class State(enum.Enum):
     RELEASED = enum.auto()  # as far as we go: DeepSpeed may have gathered it for the user
@@ -47,6 +49,8 @@ class _Residence:
 
 
 class WeightStates:
+    """Its methods run for every weight in every pass, so they spell out what ``is_gathered`` does."""
+
     def __init__(self, gatherer: WeightGatherer) -> None:
         self._gatherer = gatherer
         self._held: dict[int, Any] = {}  # every weight that isn't released, and maybe some that are
@@ -55,17 +59,26 @@ class WeightStates:
         return [param for param in self._held.values() if param.ds_residence.state is state]
 
     def prefetch(self, params: Sequence[Any], stream: Stream) -> None:
-        missing = [p for p in params if not is_gathered(p) and _residence(p).state is not State.PREFETCHED]
+        held = self._held
+        missing = [
+            param
+            for param in params
+            if param.ds_status is _NOT_AVAILABLE
+            and (param.ds_id not in held or param.ds_residence.state is not State.PREFETCHED)
+        ]
         if missing:
             for param, tensor, copy in self._gatherer.start(missing, stream):
                 param.ds_residence = _Residence(State.PREFETCHED, copy, tensor)
-                self._held[param.ds_id] = param
+                held[param.ds_id] = param
 
     def claim(self, param: Any, stream: Stream) -> bool:
         """Make a prefetched or gathered weight readable on ``stream``. Returns whether it has only now arrived."""
         if param.ds_status is ZeroParamStatus.INFLIGHT:
             raise RuntimeError(f"a module needs {param.ds_summary()}, whose all-gather nobody has waited for")
-        residence, arrives = _residence(param), not is_gathered(param)
+        if param.ds_id not in self._held:  # DeepSpeed has gathered it
+            self._held[param.ds_id] = param
+            vars(param).setdefault("ds_residence", _Residence())
+        residence, arrives = param.ds_residence, param.ds_status is _NOT_AVAILABLE
         if residence.copy is not None:
             residence.copy.wait(stream)
         if arrives:
@@ -73,36 +86,28 @@ class WeightStates:
         elif residence.state is State.PREFETCHED:  # DeepSpeed has gathered it meanwhile
             residence.copy = None
         residence.state, residence.unclaimed = State.IN_USE, None
-        self._held[param.ds_id] = param
         return arrives
 
     def keep(self, param: Any) -> None:
-        if is_gathered(param):
+        if param.ds_id in self._held and param.ds_status is not _NOT_AVAILABLE:
             param.ds_residence.state = State.PERSISTENT if param.ds_persist else State.KEPT
 
-    def release(self, param: Any) -> bool:
-        """Unless a module has returned it, or the user, who may have edited it, holds it. Says whether it went."""
-        if param.is_external_param or upstream_state.held_by_user(param):
+    @labelled("release_weight")
+    def release(self, param: Any, is_stale: bool = False) -> bool:
+        """Says whether it went. One that the user holds stays, as does a fresh one that a module has returned."""
+        if upstream_state.held_by_user(param) or (param.is_external_param and not is_stale):
             self.keep(param)
             return False
-        self.evict(param)
-        return True
-
-    @labelled("release_weight")
-    def evict(self, param: Any) -> None:
-        """No module may be using the weight."""
-        self._held.pop(param.ds_id, None)
-        if not is_gathered(param):
-            _residence(param).disown()
-            return
+        residence = param.ds_residence if self._held.pop(param.ds_id, None) is not None else _Residence()
         needs_secondary = param.ds_zero_param_process_group is not None and param.ds_secondary_tensor is None
-        residence = _residence(param)
-        if residence.copy is None or residence.state is State.PREFETCHED or needs_secondary:
+        if param.ds_status is _NOT_AVAILABLE:
+            residence.disown()
+        elif residence.copy is None or residence.state is State.PREFETCHED or needs_secondary:
             param.partition()  # DeepSpeed gathered it, or must cut hpZ's secondary shard from it
         else:
             residence.state, residence.copy = State.RELEASED, None
-            param.ds_status = ZeroParamStatus.NOT_AVAILABLE
-            param.data = _no_data(param.dtype, param.device)
+            param.ds_status, param.data = _NOT_AVAILABLE, _no_data(param.dtype, param.device)
+        return True
 
     def discard_prefetched(self) -> None:
         for param in self.having(State.PREFETCHED):
@@ -110,14 +115,7 @@ class WeightStates:
 
 
 def is_gathered(param: Any) -> bool:
-    return param.ds_status is not ZeroParamStatus.NOT_AVAILABLE
-
-
-def _residence(param: Any) -> _Residence:
-    if not hasattr(param, "ds_residence"):
-        param.ds_residence = _Residence()
-    residence: _Residence = param.ds_residence
-    return residence
+    return param.ds_status is not _NOT_AVAILABLE
 
 
 @functools.cache

@@ -1,4 +1,4 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Small faults of DeepSpeed itself, a file each. They have no switch."""
+"""Small faults of DeepSpeed itself, a file each."""

@@ -49,6 +49,7 @@ CASES = {
     "ring_switched_off": (make_config(2, overlay={"reduce_ring": False}), OVERSIZED),
     "zero3": (make_config(3, {"stage3_param_persistence_threshold": WIDTH}), PLAIN),
     "zero3_hooks": (make_config(3), hooked),
+    "zero3_skipped_block": (make_config(3), {**PLAIN, "skipped": [1]}),
     "zero3_stock_gathers": (make_config(3, {"reduce_scatter": False}), PLAIN),
     "release_switched_off": (make_config(3, overlay={"event_release": False}), PLAIN),
 }
