@@ -16,7 +16,10 @@ from .report.errors import ReportError
 
 # Fix -> (what it does, the modules that its patches add)
 _FIXES = {
-    "reduce_ring": ("ZeRO-1/2 with overlap_comm: backward runs on past a late reduction", ["reduce_ring.attach"]),
+    "reduce_ring": (
+        "ZeRO-1/2: half the bytes, and backward doesn't wait for them",
+        ["reduce_ring.attach"],
+    ),
     "event_release": ("ZeRO-3: bounded prefetch, memory released at events", ["event_release.attach"]),
     "free_on_delete": ("a deleted engine gives its memory back", ["free_on_delete.ownership"]),
 }

@@ -36,7 +36,7 @@ def _rows(job: Job, stock: Run, fixed: Run, verdict: Verdict) -> Iterator[tuple[
     for index, line in enumerate(fixed.fixes or [_why_no_fix(job)]):
         yield "" if index else "Fix", line
     if not job.machine.cards:
-        yield "Overlap", "not measured: a CPU has no streams to overlap, so the ZeRO-1/2 fix is idle there"
+        yield "Overlap", "not measured: a CPU has no streams to overlap"
 
 
 def _memory(job: Job, stock: Run, fixed: Run) -> str:

@@ -37,10 +37,23 @@ def obstacles(engine: Any, optimizer: Any, fix: str) -> Iterator[str]:
     yield from (setting for setting, holds in _settings_that_differ(engine, optimizer, fix).items() if holds)
 
 
+def sums_every_backward(engine: Any) -> bool:
+    """Otherwise a second ``loss.backward()`` in a step's first micro-batch would replace the first one's gradients."""
+    optimizer = engine.optimizer
+    overwrites = (
+        optimizer.gradient_release is None if isinstance(optimizer, Stage3) else engine.zero_use_cpu_optimizer()
+    )
+    return RELEASE > (0, 19, 9) or not overwrites
+
+
 def _settings_that_differ(engine: Any, optimizer: Any, fix: str) -> Mapping[str, object]:
     """Settings in which this release computes something else than 0.20.3 does, which the fixes would change."""
     if fix == "reduce_ring" and RELEASE <= (0, 19, 6):
-        return {"ZeRO-1 with sums in another dtype, before DeepSpeed 0.19.9": optimizer.use_grad_accum_attribute}
+        splits_muon = RELEASE <= (0, 18, 7) and "muon" in type(optimizer.optimizer).__name__.lower()
+        return {
+            "ZeRO-1 with sums in another dtype, before DeepSpeed 0.19.9": optimizer.use_grad_accum_attribute,
+            "Muon on more than 8 ranks, before DeepSpeed 0.19": splits_muon and engine.dp_world_size > 8,
+        }
     if fix == "event_release" and RELEASE <= (0, 19, 9):
         return {
             "sequence parallelism, before DeepSpeed 0.20": engine.sequence_parallel_size > 1,
@@ -167,6 +180,16 @@ if RELEASE <= (0, 19, 6):
         stock(self, *args, **kwargs)
         debug.module_names = WeakIdKeyDictionary(debug.module_names)  # these globals hold the newest model
         debug.param_names = WeakIdKeyDictionary(debug.param_names)
+
+    # An expert's owner is looked for among all the ranks, and not in the group that its gradient was reduced in.
+    @around(Stage2, "allreduce_and_copy")
+    def allreduce_and_copy(stock: Stock, self: Any, *args: Any, process_group: Any = None, **kwargs: Any) -> None:
+        all_ranks = self.dp_process_group
+        self.dp_process_group = process_group or all_ranks
+        try:
+            stock(self, *args, process_group=process_group, **kwargs)
+        finally:
+            self.dp_process_group = all_ranks
 
     @around(Stage2, "copy_grads_in_partition")
     def copy_grads_in_partition(stock: Stock, self: Any, param: Any, group_idx: int | None = None) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.utils import OutputBackwardHookManager
 
+from ..compat.backports import sums_every_backward
 from ..fixes.common.hook_watch import discount_hooks
 from ..fixes.free_on_delete.ownership import tether_output_hooks
 from ..fixes.repairs.backward_calls import begin_every_backward
@@ -16,5 +17,6 @@ def register_hooks_on_outputs(stock: Stock, self: Any, outputs: Any) -> None:
     stock(self, outputs)
     if isinstance(engine := getattr(self.preprocess_per_tensor_fn, "__self__", None), DeepSpeedEngine):
         discount_hooks(len(self.hook_handles))
-        begin_every_backward(engine, self)
+        if sums_every_backward(engine):
+            begin_every_backward(engine, self)
         tether_output_hooks(engine, self)

@@ -11,7 +11,7 @@ from deepspeed.accelerator import get_accelerator
 from simulator import simulate
 from simulator.collectives import COALESCED, DIRECT
 
-from .models import stall
+from .models import WIDTH, stall
 from .subject import mechanism
 
 
@@ -38,6 +38,16 @@ def late_collectives(names, milliseconds):
 def coalescing():
     """Coalesce the tests' small weights, as a real model's large ones are."""
     return mock.patch.object(mechanism("event_release.gather"), "_COALESCED_BYTES_PER_RANK", 64)
+
+
+@contextlib.contextmanager
+def small_pieces():
+    """Send the tests' updated weights a layer at a time, as if no earlier test had compiled."""
+    with (
+        mock.patch.object(mechanism("reduce_ring.weight_stream"), "_PIECE_BYTES", 4 * WIDTH * WIDTH),
+        mock.patch.object(torch._dynamo.convert_frame, "FRAME_COUNTER", 0),
+    ):
+        yield
 
 
 def race_prone():

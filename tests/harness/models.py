@@ -107,13 +107,16 @@ class Stack(nn.Module):
 
 
 class Experts(Stack):
-    def __init__(self):
+    def __init__(self, layers=1):
         super().__init__(hidden=(WIDTH,) * 3)
-        self.moe = MoE(WIDTH, Block(WIDTH, True), num_experts=4, ep_size=2, use_rts=False)
+        self.moes = nn.ModuleList(MoE(WIDTH, Block(WIDTH, True), 4, ep_size=2, use_rts=False) for _ in range(layers))
         self.entry = Block(WIDTH, True)
 
     def forward(self, x):
-        return super().forward(self.moe(self.entry(x))[0])
+        x = self.entry(x)
+        for moe in self.moes:
+            x = moe(x)[0]
+        return super().forward(x)
 
     def parameter_groups(self):
         return split_params_into_different_moe_groups_for_optimizer({"params": list(self.parameters()), "name": "all"})

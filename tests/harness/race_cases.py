@@ -31,7 +31,9 @@ class RaceCase(NamedTuple):
 
     def run(self, fenced):
         late = late_collectives(self.late, 20) if self.late else contextlib.nullcontext()
-        with late, contextlib.nullcontext() if fenced else self.remove_fence():
+        # The hooks that stall look at no gradient, and the buckets that hooks get would have more waits.
+        unhooked = mock.patch.object(mechanism("common.hook_watch").HookWatch, "gradient_arrived", lambda _: False)
+        with late, unhooked, contextlib.nullcontext() if fenced else self.remove_fence():
             return train(self.config, self.model, expect_fix=True)
 
 
@@ -79,7 +81,7 @@ def _ring(stage, bucket, slots):
     return make_config(stage, bucket, {"reduce_budget": slots * SLOT_BYTES})
 
 
-REDUCTIONS = ("all_reduce",)
+REDUCTIONS = ("all_reduce", "reduce")
 ZERO3 = make_config(3)
 
 RACE_CASES = {

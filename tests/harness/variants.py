@@ -43,12 +43,16 @@ FIXED = {
     "offload_overflow": ((2,), {**FP16, "zero": {"offload_optimizer": OFFLOAD}}, {}),
     "parameter_offload": ((3,), {"zero": {"offload_param": OFFLOAD, "offload_optimizer": OFFLOAD}}, UNEVEN),
     "hpz": ((3,), {"zero": {"zero_hpz_partition_size": 2}}, UNEVEN),
-    "no_overlap": ((3,), {"zero": {"overlap_comm": False}}, {}),
+    "no_overlap": (ALL, {"zero": {"overlap_comm": False}}, UNEVEN),
+    "overlap_unset": ((1, 2), {"zero": {"overlap_comm": None}}, UNEVEN),
+    "overlap_unset_offload": ((2,), {"zero": {"overlap_comm": None, "offload_optimizer": OFFLOAD}}, UNEVEN),
+    "round_robin": ((2,), {"zero": {"overlap_comm": False, "round_robin_gradients": True}}, UNEVEN),
+    "overlap_gather": ((1, 2), {**BF16, "overlay": {"overlap_gather": True}}, {**UNEVEN, "streams": 2}),
 }
 
 # name -> (stages, config changes, the reason that the log gives)
 KEPT_STOCK = {
-    "no_overlap": ((1, 2), {"zero": {"overlap_comm": False}}, "overlap_comm=false"),
+    "no_overlap": ((1, 2), {"zero": {"overlap_comm": False, "reduce_scatter": False}}, "overlap_comm=false"),
     "all_reduce_fetch": ((3,), {"zero": {"stage3_use_all_reduce_for_fetch_params": True}}, "all_reduce_for_fetch"),
     "all_reduce": ((3,), {"zero": {"reduce_scatter": False}}, "reduce_scatter=false"),
     "ring_switched_off": ((2,), {"overlay": {"reduce_ring": False}}, "zero_overlay.reduce_ring=false"),

@@ -6,6 +6,7 @@ import deepspeed
 import pytest
 import torch
 from harness import DistributedTest
+from harness.faults import small_pieces
 from harness.models import WIDTH
 from harness.subject import mechanism
 from harness.training import LAYER, batches, engine_for, forward_backward, make_config, train
@@ -13,6 +14,7 @@ from harness.variants import FP32_SUMS, KEPT_STOCK, OFFLOAD, variant
 from simulator import simulate
 
 SMALL = {"hidden": (WIDTH,) * 3, "bias": False}
+STREAMED = make_config(2, overlay={"overlap_gather": True}, gradient_accumulation_steps=1)
 
 
 def fill_and_launch(ring, device, reductions):
@@ -101,8 +103,28 @@ class TestFences(DistributedTest):
             weight.ds_residence.disown()
             weight.ds_tensor.zero_()
 
-    def test_hook_reads_the_gradient_of_an_earlier_bucket(self):
-        with simulate(), engine_for(make_config(2, {"reduce_bucket_size": LAYER // 2}), SMALL) as engine:
+    def test_weights_sent_under_the_next_forward(self):
+        with simulate() as device, small_pieces(), engine_for(STREAMED, SMALL) as engine:
+            micro_step(engine)
+            first, last = engine.module.blocks[0].up, engine.module.blocks[-1].down
+            first.weight.sum()
+            with torch._C.DisableTorchFunctionSubclass():  # as a kernel that torch doesn't see
+                last(batches(1)[0])
+            engine.optimizer.weight_stream.finish()
+            with device.stream(device.Stream()):
+                last.weight.sum()
+
+    def test_weights_freed_while_they_arrive(self):
+        with simulate(), small_pieces(), engine_for(STREAMED, SMALL) as engine:
+            engine.optimizer.bit16_groups_flat[0] = engine.optimizer.bit16_groups_flat[0].clone()
+            engine.optimizer.weight_stream.send()
+            engine.optimizer.bit16_groups_flat.clear()
+            torch.zeros(LAYER)
+
+    @pytest.mark.parametrize("overlap", [True, None])
+    def test_hook_reads_the_gradient_of_an_earlier_bucket(self, overlap):
+        config = make_config(2, {"reduce_bucket_size": LAYER // 2, "overlap_comm": overlap}, {"reduce_budget": "1GB"})
+        with simulate(), engine_for(config, SMALL) as engine:
             blocks, norms = engine.module.blocks, []
             reduced = blocks[2].down.weight  # the last rank owns it, and so still has its gradient
             blocks[1].register_full_backward_hook(

@@ -1,6 +1,7 @@
 """Memory bounds, in the simulated allocator's active bytes, with a device that is always behind the host."""
 
 from contextlib import nullcontext
+from unittest import mock
 
 import deepspeed
 import pytest
@@ -9,6 +10,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from harness import DistributedTest
 from harness.models import WIDTH
 from harness.scenarios import change_the_order, fused, lora
+from harness.subject import mechanism
 from harness.training import batches, engine_for, forward_backward, make_config, on_stock
 from simulator import simulate
 
@@ -143,6 +145,25 @@ class TestRing(DistributedTest):
 
     def test_lora_gets_no_buffer_larger_than_its_gradients(self):
         assert worst_peak(make_config(2, {"reduce_bucket_size": 5e8}), lora) < 100_000
+
+    @pytest.mark.parametrize("accumulation", [1, 2])
+    @pytest.mark.parametrize("overlap", [True, None])
+    @pytest.mark.parametrize("checkpointing", [None, "non_reentrant"])
+    def test_with_no_budget_given_the_peak_is_no_higher_than_stocks(self, checkpointing, overlap, accumulation):
+        def peak(config, query):
+            with simulate(query) as device, engine_for(config, wide(12, checkpointing=checkpointing)) as engine:
+                for micro_batch in range(3 * accumulation):
+                    if micro_batch == accumulation:
+                        device.reset_peak_memory_stats()
+                    forward_backward(engine, torch.ones(64, WIDTH))
+                    engine.step()
+                return device.memory.peak_bytes
+
+        zero = {"reduce_bucket_size": 4 * WIDTH * HIDDEN, "overlap_comm": overlap}
+        config = make_config(2, zero, gradient_accumulation_steps=accumulation)
+        with mock.patch.multiple(mechanism("reduce_ring.attach"), _BUCKET_BYTES=WEIGHT_BYTES, BATCH_BYTES_PER_RANK=0):
+            ours, stocks = peak(config, "late"), peak(on_stock(config), "early")  # where stock needs least
+        assert ours <= stocks, (ours, stocks)
 
     def test_peak_is_at_most_the_budget_above_stock(self):
         budget = 4 * WEIGHT_BYTES

@@ -22,6 +22,7 @@ from simulator import simulate
 
 BLOCKS = len(DEEP["hidden"])
 REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter_tensor")
+ROOMY = {"reduce_budget": "1GB"}  # a model this small leaves no room under its peak
 
 
 def traced_micro_batch(config, model=DEEP, warm_up=2):
@@ -109,6 +110,7 @@ class TestPaths(DistributedTest):
     @pytest.mark.parametrize(("name", "stage"), PATHS)
     def test_backward_waits_for_no_reduction(self, name, stage):
         config, model = variant(FIXED, name, stage)
+        config["zero_overlay"] = ROOMY
         operations, syncs = traced_micro_batch(config, {**model, "streams": 0}, warm_up=3)  # a step's last
         reductions = [operation for operation in operations if operation.name in REDUCTIONS]
         last = [operation for operation in operations if operation.name == "tanh_backward"][-1]
@@ -167,7 +169,7 @@ class TestExpertParallelism(DistributedTest):
     world_size = 4
 
     def test_backward_waits_for_no_reduction(self):
-        operations, syncs = traced_micro_batch(make_config(2, ONE_BLOCK), Experts, warm_up=1)
+        operations, syncs = traced_micro_batch(make_config(2, ONE_BLOCK, ROOMY), Experts, warm_up=1)
         launched = [index for index, operation in enumerate(operations) if operation.name in REDUCTIONS]
         last = max(index for index, operation in enumerate(operations) if operation.name == "tanh_backward")
         assert reductions_in_flight(operations)[-1] == sum(index < last for index in launched) > 4

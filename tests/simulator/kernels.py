@@ -65,7 +65,8 @@ class Kernels(TorchDispatchMode):
             for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(name))
         ]
         stream = self._timeline.current
-        result = func(*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():  # a real kernel gives a subclass no second chance to wait
+            result = func(*args, **kwargs)
         created = [tensor for tensor in tensors_in(result) if not memory.knows(tensor)]
         created = [(tensor, True, memory.allocate(tensor, stream)) for tensor in created]
         if kernel.runs:

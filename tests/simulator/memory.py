@@ -71,7 +71,7 @@ class Memory:
     def __init__(self, timeline):
         self.races = []
         self.capacity = math.inf
-        self.allocated_bytes = 0
+        self.allocated_bytes = self.allocated_peak_bytes = 0
         self.peak_bytes = 0  # of active memory: allocated, or freed and waiting on a recorded stream
         self.retries = 0
         self._timeline = timeline
@@ -101,6 +101,7 @@ class Memory:
         previous = [stream.last, *self._leftovers[stream].values()]
         block.accesses = [Access(0, nbytes, True, operation, True) for operation in previous if operation]
         self.allocated_bytes += nbytes
+        self.allocated_peak_bytes = max(self.allocated_peak_bytes, self.allocated_bytes)
         self.peak_bytes = max(self.peak_bytes, self._active_bytes())
         return block
 

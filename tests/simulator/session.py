@@ -63,13 +63,18 @@ class SimulatedAccelerator(CPU_Accelerator):
         return 1
 
     def memory_stats(self, device_index=None):
-        return {"num_alloc_retries": self.memory.retries, "active_bytes.all.peak": self.memory.peak_bytes}
+        return {
+            "num_alloc_retries": self.memory.retries,
+            "active_bytes.all.peak": self.memory.peak_bytes,
+            "allocated_bytes.all.current": self.memory.allocated_bytes,
+            "allocated_bytes.all.peak": self.memory.allocated_peak_bytes,
+        }
 
     def memory_allocated(self, device_index=None):
         return self.memory.allocated_bytes
 
     def reset_peak_memory_stats(self, device_index=None):
-        self.memory.peak_bytes = self.memory.allocated_bytes
+        self.memory.peak_bytes = self.memory.allocated_peak_bytes = self.memory.allocated_bytes
 
 
 @contextlib.contextmanager

@@ -35,6 +35,7 @@ class OverlaySettings:
     free_on_delete: bool = True
     reduce_budget: int | None = None
     prefetch_budget: int | None = None
+    overlap_gather: bool = False
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "OverlaySettings":

@@ -51,10 +51,14 @@ def default_store() -> Any:
     return distributed_c10d._get_default_store()
 
 
-def has_views(tensor: torch.Tensor) -> bool:
-    """Whether another tensor lives in its storage. A base doesn't know its views."""
+def count_views(tensor: torch.Tensor) -> int:
+    """The other tensors that live in its storage. A base doesn't know its views."""
     storage = tensor.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # it, and ``storage``
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 2  # it, and ``storage``
+
+
+def has_views(tensor: torch.Tensor) -> bool:
+    return count_views(tensor) > 0
 
 
 def node_class_of(function: Any) -> Any:
@@ -76,6 +80,17 @@ def compiler_in_use() -> bool:
 def keep_from_compiler(function: Callable[..., Any]) -> None:
     """``torch.compiler.disable`` would cost a wrapper in each call."""
     torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As ``torch.compiler.disable``, which takes microseconds even in a process that has compiled nothing."""
+    disabled = torch.compiler.disable(function)
+
+    def call(*args: Any) -> Any:
+        return (disabled if torch.compiler.is_compiling() or compiler_in_use() else function)(*args)
+
+    keep_from_compiler(call)
+    return call
 
 
 # torch has no way to list hooks.

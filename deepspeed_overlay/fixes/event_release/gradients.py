@@ -57,6 +57,10 @@ class GradientRelease:
                 self._leave_for_hooks(param)
             self.arrived.setdefault(param.ds_id, (param, set()))[1].add(current_stream())
 
+    def needs_hook_count(self) -> bool:
+        """DeepSpeed walks every weight to learn when backward will end, even if autograd is going to tell it."""
+        return not self._optimizer._backward_hook_state.post_backward_callback_queued
+
     def at_module_edge(self) -> None:
         """See Note [Same order]."""
         if not self.hooks.on:

@@ -74,7 +74,7 @@ class _Call:
 
         return apply_to_tensors_only(mark_output, output, _unknown_output if self.params else None), tensors
 
-    @torch.compiler.disable
+    @torch_private.never_compiled
     def output_reached(self) -> None:
         hooks = self.hooks
         with hooks.lock:
@@ -88,7 +88,7 @@ class _Call:
         if self.params:
             self._input_done()
 
-    @torch.compiler.disable
+    @torch_private.never_compiled
     def _input_done(self) -> None:
         hooks = self.hooks
         with hooks.lock:
@@ -112,7 +112,7 @@ class ModuleHooks:
 
     def register(self, root: Any) -> list[Any]:
         """Hook ``root`` and the modules under it. Returns the handles."""
-        before, after = torch.compiler.disable(self._before), torch.compiler.disable(self._after)
+        before, after = torch_private.never_compiled(self._before), torch_private.never_compiled(self._after)
         handles, seen, todo = [], set(), [root]
         while todo:
             module = todo.pop()

@@ -17,31 +17,22 @@ from typing import Any
 import torch
 
 from ..common import torch_private
+from ..common.operations import PassingClass, make_plain, operands_touched
 from .saved_views import is_scheduled
 from .weight_states import is_gathered
 
-_PROPERTIES_THAT_READ = {"data", "T", "mT", "H", "mH", "real", "imag"}
-_METHODS_THAT_DONT = {
-    *("__format__", "__hash__", "__len__", "__repr__", "data_ptr", "dim", "element_size", "get_device", "numel"),
-    *("is_complex", "is_contiguous", "is_floating_point", "nelement", "requires_grad_", "size", "stride"),
-    *("register_hook", "register_post_accumulate_grad_hook", "untyped_storage"),
-    *("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"),
-}
+_LISTINGS = {"__format__", "__repr__", "data_ptr", "untyped_storage"}  # which libraries make of released weights too
 
 
-class _Released(torch.nn.Parameter):
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return torch.nn.Parameter(*args, **kwargs)  # a copy of the weight is an ordinary one
-
+class _Released(PassingClass):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _reads(func, args):
-            for param in torch_private.leaves_of((args, kwargs)):
-                if type(param) is _Released:
-                    _make_plain(param)
-                    if not is_gathered(param) and (on_read := vars(param)["ds_on_read"]()) is not None:
-                        on_read(param)
+        for param in () if _only_lists(func, args) else operands_touched(func, args, kwargs):
+            if type(param) is _Released:
+                make_plain(param)
+                if not is_gathered(param) and (on_read := vars(param)["ds_on_read"]()) is not None:
+                    on_read(param)
         with torch_private.without_subclasses():
             return func(*args, **(kwargs or {}))
 
@@ -60,11 +51,11 @@ class EarlyReads:
 
     def unwatch(self, param: Any) -> None:
         if self._watched.pop(id(param), None) is not None:
-            _make_plain(param)
+            make_plain(param)
 
     def clear(self) -> None:
         while self._watched:
-            _make_plain(self._watched.popitem()[1])
+            make_plain(self._watched.popitem()[1])
 
 
 def needs_no_gather(parameters: "OrderedDict[str, Any]", name: str) -> bool:
@@ -75,17 +66,10 @@ def needs_no_gather(parameters: "OrderedDict[str, Any]", name: str) -> bool:
     return type(param) is _Released or (is_scheduled(param) and is_gathered(param))
 
 
-def _make_plain(param: Any) -> None:
-    param.__class__ = torch.nn.Parameter
-
-
-def _reads(func: Any, args: Any) -> bool:
+def _only_lists(func: Any, args: Any) -> bool:
     name = getattr(func, "__name__", None)
-    if name == "__get__":
-        return getattr(func.__self__, "__name__", None) in _PROPERTIES_THAT_READ
-    if name in ("view_as", "expand_as") and args[0] is args[-1]:  # the way to a weight's node in the graph
-        return False
-    return name not in ("__set__", "__delete__") and name not in _METHODS_THAT_DONT
+    finds_its_node = name in ("view_as", "expand_as") and args[0] is args[-1]
+    return finds_its_node or name in _LISTINGS
 
 
 _EMPTY_OPERAND = re.compile(

@@ -23,6 +23,7 @@ from deepspeed.accelerator import get_accelerator
 
 from ..common import torch_private
 from ..common.streams import Event, Stream, labelled, record_event
+from .headroom import Headroom
 
 
 @dataclass
@@ -45,7 +46,15 @@ class _Loan:
 
 
 class BufferRing:
-    def __init__(self, stream: Stream, numel: int, dtype: torch.dtype, max_owned: int, budget: int) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        numel: int,
+        dtype: torch.dtype,
+        max_owned: int,
+        budget: int,
+        headroom: Headroom | None = None,
+    ) -> None:
         """``stream`` runs the reductions. ``max_owned`` buffers are allowed whatever the ``budget`` in bytes."""
         self._stream = stream
         self._numel = numel
@@ -58,6 +67,7 @@ class BufferRing:
         self._loans: deque[_Loan] = deque()
         self._retries_before_loans: int | None = None
         self._lends = True
+        self._headroom = headroom
         self.budget = budget
         self.held_bytes = 0
 
@@ -71,7 +81,8 @@ class BufferRing:
         if self._launched and self._launched[0].fence.query():
             return self._launched.popleft()
         if self._launched and self._owned >= self._max_owned:
-            while not self._lends or self.held_bytes + self._slot_bytes > self.budget:
+            limit = self._limit() if self._lends else 0
+            while self.held_bytes + self._slot_bytes > limit:
                 if not self._loans or self._launched[0].launch_number < self._loans[0].launch_number:
                     return self._launched.popleft()
                 self._retire_oldest_loan()
@@ -93,7 +104,8 @@ class BufferRing:
     def launched_in_place(self, nbytes: int) -> None:
         """Count as a loan the gradients that are being reduced where they lie, outside any slot."""
         self._forget_finished_loans()
-        while self._loans and self.held_bytes + nbytes > self.budget:
+        limit = self._limit(nbytes)  # the rise that the headroom allows for includes this gradient
+        while self._loans and self.held_bytes + nbytes > limit:
             self._retire_oldest_loan()
         self._launches += 1
         self.held_bytes += nbytes
@@ -104,6 +116,7 @@ class BufferRing:
         while self._launched:
             self._hand_back(self._launched.popleft())
         self.limit_loans(nbytes)
+        self._end_backward()
 
     def limit_loans(self, nbytes: int) -> None:
         """Wait for the oldest reductions, until at most ``nbytes`` are in flight."""
@@ -118,10 +131,20 @@ class BufferRing:
         self._launched.clear()
         self._loans.clear()
         self._owned = self.held_bytes = 0
+        self._end_backward()
         # The allocator takes loans back by flushing its cache, which costs more than the overlap gains.
         if self._retries_before_loans is not None and _allocator_retries() > self._retries_before_loans:
             self.budget //= 2
         self._retries_before_loans = None
+
+    def _limit(self, in_place_bytes: int = 0) -> int:
+        if self._headroom is None:
+            return self.budget
+        return min(self.budget, self._headroom.bytes_free(self._owned * self._slot_bytes + in_place_bytes))
+
+    def _end_backward(self) -> None:
+        if self._headroom is not None:
+            self._headroom.end_backward()
 
     def _allocate(self) -> Slot:
         accelerator = get_accelerator()

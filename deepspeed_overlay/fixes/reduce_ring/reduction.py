@@ -14,7 +14,8 @@ Note [Tail]
 
 Note [Buckets for hooks]
     While the script has hooks that may look at gradients, they see what they would on stock. A bucket has the user's
-    size, and leaves when the next gradient doesn't fit. By then the bucket before it has been reduced.
+    size, and leaves when the next gradient doesn't fit. By then the bucket before it has been reduced, or it has
+    itself if the config doesn't ask for overlap.
 """
 
 import contextlib
@@ -27,6 +28,7 @@ from deepspeed.accelerator import get_accelerator
 
 from ..common import torch_private, upstream_state
 from ..common.hook_watch import HookWatch
+from ..common.streams import current_stream
 from .buffer_ring import BufferRing, Slot
 from .tail import Tail
 
@@ -37,6 +39,7 @@ class RingReduction:
         self.ring = ring
         self._tail = tail
         self.hooks = hooks
+        self._stock_overlaps = bool(optimizer.overlap_comm)
         self._bucket_sizes = {False: optimizer.reduce_bucket_size, True: user_bucket_size}
         self._hooked = False  # Note [Buckets for hooks]
         self._has_reduced = False
@@ -95,8 +98,8 @@ class RingReduction:
                 params = [optimizer.param_dict[param_id] for _, _, param_id in bucket.params]
                 addresses = {_storage_address(gradient) for gradient in bucket.grads if optimizer.contiguous_gradients}
                 flushed[dtype] = (params, addresses, sum(gradient.nbytes for gradient in bucket.grads))
-        if self._hooked:
-            get_accelerator().current_stream().wait_stream(optimizer.reduction_stream)
+        if self._hooked and self._stock_overlaps:
+            current_stream().wait_stream(optimizer.reduction_stream)
         self._flushing = True
         try:
             with get_accelerator().stream(optimizer.reduction_stream):
@@ -114,6 +117,8 @@ class RingReduction:
                     self.ring.launched(slot)
                 else:
                     self.ring.launched_in_place(nbytes)
+            if self._hooked and not self._stock_overlaps:
+                current_stream().wait_stream(optimizer.reduction_stream)
 
     @contextlib.contextmanager
     def ending_backward(self, optimizer: Any) -> Iterator[None]:

@@ -5,7 +5,7 @@
 
 A forward begins with little memory in use, and ends near the peak. So the tail may be as large as the activations
 that are yet to come. Before each block the host waits for the reductions whose memory no longer fits in that room.
-The blocks have hooks only while the engine's forward runs with such a tail, so a copy of the model never gets one.
+The blocks have hooks only while the engine's forward runs with a tail, so a copy of the model never gets one.
 """
 
 import functools
@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from deepspeed.accelerator import get_accelerator
 
 from ..common import torch_private
 from ..common.hook_watch import discount_hooks
 from .buffer_ring import BufferRing
+from .headroom import allocated_bytes
 
 
 class Tail(Protocol):
@@ -33,11 +33,10 @@ class FixedTail(NamedTuple):
 
 
 class TailWatch:
-    def __init__(self, engine: Any, ring: BufferRing, bucket_bytes: int) -> None:
-        """Two of the user's buckets, as double buffering holds, may stay in flight with no room; one at the peak."""
+    def __init__(self, engine: Any, ring: BufferRing, stock_bytes: int) -> None:
+        """As many bytes as stock's buckets take may stay in flight with no room, but none at the peak."""
         self._ring = ring
-        self._bucket_bytes = bucket_bytes
-        self._floor = 2 * bucket_bytes
+        self._floor = stock_bytes
         stacks = sorted(_stacks(engine.module), key=lambda stack: sum(p.numel() for p in stack.parameters()))
         self._blocks = [block for stack in stacks for block in stack.children()]
         self._handles: list[Any] = []
@@ -53,8 +52,8 @@ class TailWatch:
         return self._ring.budget if watched and not torch_private.compiler_in_use() else self._floor
 
     def _begin_forward(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and self._ring.held_bytes > self._floor:
-            self._allocated, self._growth = get_accelerator().memory_allocated(), 0
+        if not torch.compiler.is_compiling() and self._ring.held_bytes:
+            self._allocated, self._growth = allocated_bytes()[0], 0
             self._handles += [
                 block.register_forward_pre_hook(functools.partial(self._before_block, block is self._blocks[-1]))
                 for block in self._blocks
@@ -65,9 +64,9 @@ class TailWatch:
         if torch.compiler.is_compiling():
             return
         if is_last:  # a head may follow it
-            self._ring.limit_loans(self._bucket_bytes)
+            self._ring.limit_loans(0)
         elif self._ring.held_bytes > self._floor:
-            allocated = get_accelerator().memory_allocated()
+            allocated = allocated_bytes()[0]
             self._allocated, self._growth = allocated, max(self._growth, allocated - self._allocated)
             self._ring.limit_loans(max(self._floor, self._forward_peak - allocated - self._growth))
 
@@ -75,12 +74,12 @@ class TailWatch:
         if torch.compiler.is_compiling():
             return
         if self._handles:
-            self._ring.limit_loans(self._floor)  # the last block may not have run
+            self._ring.limit_loans(0)  # the last block may not have run
         while self._handles:
             self._handles.pop().remove()
         self._saw_forward = True
         if torch.is_grad_enabled():
-            self._forward_peak = get_accelerator().memory_allocated()
+            self._forward_peak = allocated_bytes()[0]
 
 
 def _stacks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:

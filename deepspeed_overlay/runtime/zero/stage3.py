@@ -22,6 +22,11 @@ def add_to_bucket(stock: Stock, self: Any, param: Any) -> None:
         self.gradient_release.add(param)
 
 
+@around(Stage3, "should_refresh_expected_hook_count")
+def should_count_hooks(stock: Stock, self: Any) -> bool:
+    return stock(self) and (self.gradient_release is None or self.gradient_release.needs_hook_count())
+
+
 @around(Stage3, "__reduce_and_partition_ipg_grads")
 def _flush_bucket(stock: Stock, self: Any, comm_dtype: torch.dtype) -> None:
     if self.gradient_release is None:

@@ -1,17 +1,36 @@
 """Seams in DeepSpeed's ``stage_1_and_2.py``."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 
 from ...fixes.common.hook_watch import run_last
+from ...fixes.reduce_ring.owners import reduce_to_owners
 from ...fixes.reduce_ring.reduction import join_adjacent
-from ...seams import Stock, around, unset_by_default
+from ...seams import Stock, around, replace_global, unset_by_default
 
+unset_by_default(Optimizer, "reduces_to_owners")
 unset_by_default(Optimizer, "ring_reduction")
+unset_by_default(Optimizer, "weight_stream")
+
+_stepping: list[Any] = []  # the optimizer with a weight stream whose step is running
+
+
+def _all_gather_dp_groups(stock: Stock, groups_flat: list[torch.Tensor], **others: Any) -> None:
+    if _stepping and _stepping[-1].bit16_groups_flat is groups_flat:
+        _stepping[-1].weight_stream.send()
+    else:
+        stock(groups_flat, **others)
+
+
+replace_global(
+    stage_1_and_2, "all_gather_dp_groups", functools.partial(_all_gather_dp_groups, stage_1_and_2.all_gather_dp_groups)
+)
 
 
 @contextlib.contextmanager
@@ -63,9 +82,38 @@ def reduce_ipg_grads(stock: Stock, self: Any, comm_dtype: torch.dtype | None = N
             stock(self, comm_dtype)
 
 
+@around(Optimizer, "allreduce_and_scatter")
+def allreduce_and_scatter(stock: Stock, self: Any, bucket: list[Any], dtype: torch.dtype, **options: Any) -> None:
+    stock(
+        self, reduce_to_owners(self, bucket, dtype, **options) if self.reduces_to_owners else bucket, dtype, **options
+    )
+
+
+@around(Optimizer, "step")
+def step(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self.weight_stream is None:
+        return stock(self, *args, **kwargs)
+    self.weight_stream.finish()
+    _stepping.append(self)
+    try:
+        return stock(self, *args, **kwargs)
+    finally:
+        _stepping.pop().weight_stream.guard()
+
+
+def _with_the_new_weights(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self.weight_stream is not None:
+        self.weight_stream.finish()
+    return stock(self, *args, **kwargs)
+
+
+for _name in ("enter_backward", "update_lp_params", "offload_states", "destroy"):
+    around(Optimizer, _name)(_with_the_new_weights)
+
+
 @around(Optimizer, "allreduce_bucket")
 def allreduce_bucket(stock: Stock, self: Any, bucket: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-    return stock(self, bucket if self.ring_reduction is None else join_adjacent(bucket), *args, **kwargs)
+    return stock(self, join_adjacent(bucket) if self.reduces_to_owners else bucket, *args, **kwargs)
 
 
 @around(Optimizer, "copy_grads_in_partition")

@@ -10,7 +10,7 @@ def expected_fixes(system, stage):
         return []
     if stage == 3:
         return ["gradient_release", "module_hooks"]
-    return ["ring_reduction"] if CUDA else []  # the CPU has no streams to overlap
+    return ["reduces_to_owners"] + ["ring_reduction"] * CUDA  # the CPU has no streams to overlap
 
 
 def training_records(runs, system, workflow, stage):

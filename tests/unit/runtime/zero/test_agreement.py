@@ -64,7 +64,7 @@ class TestAgreement(DistributedTest):
     def test_different_buckets(self):
         with race_prone():
             error = refusal(make_config(2, {"reduce_bucket_size": LAYER * (1 + dist.get_rank())}))
-        assert f"rank 1: reduce_ring (bucket_size={2 * LAYER})" in error
+        assert f"rank 1: reduce_ring (bucket_size={2 * LAYER}," in error
 
     def test_different_protocols(self):
         with mock.patch.object(mechanism("common.rank_check"), "PROTOCOL", dist.get_rank()):
@@ -92,7 +92,7 @@ class TestAgreement(DistributedTest):
                     assert refusal(make_config(3, overlay={"prefetch_budget": budget})) is None
 
     def test_a_stock_rank_is_welcome_where_the_collectives_are_stock(self):
-        config = make_config(2, {"overlap_comm": False})
+        config = make_config(2, {"overlap_comm": False, "reduce_scatter": False})
         with fresh_job([1]):
             run = train(config)
         assert_same(run, train(config))

@@ -59,5 +59,5 @@ class TestMemory(DistributedTest):
         needed, growth = [], []
         expected = train(on_stock(config), model, 1, measured_micro_step)
         needed = [size + 2**21 for size in growth]
-        with late_collectives(["all_reduce"], 50):
+        with late_collectives(["all_reduce", "reduce"], 50):
             assert_same(train(config, model, 1, measured_micro_step, expect_fix=True), expected)

@@ -52,7 +52,9 @@ class TestOverlap(DistributedTest):
 
     @pytest.mark.parametrize(("stage", "compiles"), [(1, False), (2, False), (2, True)])
     def test_compute_runs_under_a_late_collective(self, stage, compiles, tmp_path):
-        config = make_config(stage, ONE_BLOCK, gradient_accumulation_steps=1)
+        # A small slice can leave for its owner before that rank is there, and this model has no room under its peak.
+        zero, overlay = {**ONE_BLOCK, "reduce_scatter": False}, {"reduce_budget": "1GB"}
+        config = make_config(stage, zero, overlay, gradient_accumulation_steps=1)
         model = compiled if compiles else DEEP
         with torch.compiler.set_stance("default"):
             fixed = kernels_run_past_the_next_launch(config, model, tmp_path / "fixed.json")

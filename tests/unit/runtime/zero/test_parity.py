@@ -10,17 +10,13 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 from harness import DistributedTest
 from harness.faults import race_prone
-from harness.models import WIDTH, Stack
+from harness.models import WIDTH, Experts, Stack
 from harness.training import assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
 from harness.variants import FIXED, KEPT_STOCK, UNEVEN, cases, steps_for, variant
 
 # Ranks that share a card gather slowly, so the other ZeRO-3 variants run only in tests/simulated.
 ZERO3_ON_GPU = {"plain", "uneven_sizes", "fp16_overflow", "autocast", "non_reentrant", "side_streams", "saved_views"}
 ZERO3_ON_GPU |= {"leaf_modules", "optimizer_offload", "parameter_offload", "hpz", "no_overlap"}
-
-
-def has_fix(stage):
-    return stage == 3 or not get_accelerator().is_synchronized_device()
 
 
 def after_the_last_step(engine, batch):
@@ -35,9 +31,18 @@ class TestParity(DistributedTest):
     @pytest.mark.parametrize("stage", [1, 2, 3])
     def test_matches_stock_and_no_overlap(self, stage):
         config, model = make_config(stage), {"hidden": (WIDTH, 7, 5 * WIDTH + 1), "bias": False}
-        fixed = train(config, model, expect_fix=has_fix(stage))
+        fixed = train(config, model, expect_fix=True)
         assert_same(fixed, train(on_stock(config, overlap_comm=False), model))
         assert_same(fixed, train(on_stock(config), model, micro_step=after_the_last_step, expect_fix=False))
+
+
+class TestOwnersOfExperts(DistributedTest):
+    world_size = 4  # so that a rank's number among an expert's holders isn't its own
+
+    def test_several_layers_in_one_bucket(self):
+        config = make_config(2, {"overlap_comm": False, "reduce_bucket_size": 10**5})
+        run = train(config, lambda: Experts(layers=3), 1, expect_fix=True)
+        assert_same(run, train(on_stock(config), lambda: Experts(layers=3), 1))
 
 
 class TestVariants(DistributedTest):

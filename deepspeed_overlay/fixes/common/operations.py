@@ -1,0 +1,38 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""For a subclass of ``Parameter`` that a weight is given while its numbers aren't there."""
+
+from typing import Any
+
+import torch
+
+from .torch_private import leaves_of
+
+_PROPERTIES_THAT_TOUCH = {"data", "T", "mT", "H", "mH", "real", "imag"}
+_METHODS_THAT_DONT = {
+    *("__hash__", "__len__", "__set__", "__delete__", "dim", "element_size", "get_device", "numel", "nelement"),
+    *("is_complex", "is_contiguous", "is_floating_point", "requires_grad_", "size", "stride"),
+    *("register_hook", "register_post_accumulate_grad_hook"),
+    *("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"),
+}
+
+
+class PassingClass(torch.nn.Parameter):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return torch.nn.Parameter(*args, **kwargs)  # a copy of the weight is an ordinary one
+
+
+def make_plain(param: Any) -> None:
+    param.__class__ = torch.nn.Parameter
+
+
+def operands_touched(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    """Those of an operation given to ``__torch_function__`` that it may read or write, or make a way to."""
+    name = getattr(func, "__name__", None)
+    if name == "__get__":
+        touches_own = getattr(func.__self__, "__name__", "data") in _PROPERTIES_THAT_TOUCH  # Python's have no name
+    else:
+        touches_own = name not in _METHODS_THAT_DONT
+    others = args if touches_own else args[1:]
+    return leaves_of((others, kwargs)) if others or kwargs else []

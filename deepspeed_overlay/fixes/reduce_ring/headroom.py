@@ -1,0 +1,39 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""How many bytes of gradients may be in flight without raising the peak above stock's.
+
+Stock holds its buckets all through backward, so that much is always free. Beyond it the ring may use what lies between
+the memory in use and the most that has been, less the largest rise seen from one look to the next.
+"""
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+
+class Headroom:
+    def __init__(self, stock_bytes: int) -> None:
+        self.stock_bytes = stock_bytes
+        self._rise = 0
+        self._allocated: int | None = None
+
+    def bytes_free(self, own_bytes: int) -> int:
+        """``own_bytes`` are the caller's, and count as free."""
+        allocated, peak = allocated_bytes()
+        allocated -= own_bytes
+        if self._allocated is not None:
+            self._rise = max(self._rise, allocated - self._allocated)
+        self._allocated = allocated
+        return max(self.stock_bytes, peak - allocated - self._rise)
+
+    def end_backward(self) -> None:
+        self._allocated = None
+
+
+def allocated_bytes() -> tuple[int, int]:
+    """Now, and at the peak. On CUDA the accelerator would flatten and sort every statistic, at each bucket."""
+    if get_accelerator().device_name() == "cuda":
+        counts = torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]  # only CUDA has it #ignore-cuda
+        return counts["current"], counts["peak"]
+    stats = get_accelerator().memory_stats()
+    return stats.get("allocated_bytes.all.current", 0), stats.get("allocated_bytes.all.peak", 0)
