@@ -19,7 +19,7 @@ _installed = False
 def around(owner: type, name: str) -> Callable[[_Seam], _Seam]:
     """Declare that the decorated function stands in for ``owner.name``. Its first argument is the stock method."""
     name = mangled(owner, name)
-    stock: Any = _declared.get((owner, name)) or getattr(owner, name)  # a backport counts as stock
+    stock = declared(owner, name)
 
     def declare(seam: _Seam) -> _Seam:
         @functools.wraps(stock)
@@ -30,6 +30,11 @@ def around(owner: type, name: str) -> Callable[[_Seam], _Seam]:
         return seam
 
     return declare
+
+
+def declared(owner: type, name: str) -> Any:
+    """What ``owner.name`` would be with the seams so far. So a backport counts as stock."""
+    return _declared.get((owner, name)) or getattr(owner, name)
 
 
 def unset_by_default(owner: type, name: str) -> None:

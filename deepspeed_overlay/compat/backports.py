@@ -11,19 +11,17 @@ from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator as Coordinator
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage2
-from deepspeed.runtime.zero.stage_1_and_2 import IPGBucket
 from deepspeed.utils import debug
 from deepspeed.utils.timer import ThroughputTimer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..fixes.common import upstream_state
-from ..fixes.common.streams import Event, record_event
+from ..fixes.common.streams import Event
 from ..seams import Stock, around, mangled, replace_global, supply
 from .source_check import changed_function
 
@@ -52,7 +50,7 @@ def _settings_that_differ(engine: Any, optimizer: Any, fix: str) -> Mapping[str,
         splits_muon = RELEASE <= (0, 18, 7) and "muon" in type(optimizer.optimizer).__name__.lower()
         return {
             "ZeRO-1 with sums in another dtype, before DeepSpeed 0.19.9": optimizer.use_grad_accum_attribute,
-            "Muon on more than 8 ranks, before DeepSpeed 0.19": splits_muon and engine.dp_world_size > 8,
+            "Muon, before DeepSpeed 0.19": splits_muon,
         }
     if fix == "event_release" and RELEASE <= (0, 19, 9):
         return {
@@ -63,34 +61,36 @@ def _settings_that_differ(engine: Any, optimizer: Any, fix: str) -> Mapping[str,
 
 
 if RELEASE <= (0, 19, 9):
-    # No events lead from a bucket's producers to its reduction, except with offload in 0.19.9.
-    supply(Stage2, "_gradient_stream_safety_enabled", lambda self: False)
+    # An offloaded gradient that comes in two parts, as a stray's does, must add to the first and not replace it.
+    @around(Stage2, "copy_grads_in_partition")
+    def copy_grads_in_partition(stock: Stock, self: Any, param: Any, group_idx: int | None = None) -> None:
+        group = [group_idx] * (RELEASE > (0, 19, 6))
+        if self.ring_reduction is None or self._use_compact_grad_partition_buffer(group_idx):
+            stock(self, param, *group)
+        elif (param_id := self.get_param_id(param)) not in (copied := vars(self).setdefault("_copied", set())):
+            copied.add(param_id)
+            stock(self, param, *group)
+        else:
+            self._wait_for_offload_copies()
+            _copy_second_part(self, param, param_id)
 
-    @around(Stage2, "reduce_independent_p_g_buckets_and_remove_grads")
-    def add_to_bucket(stock: Stock, self: Any, param: Any, i: int) -> None:
-        if self.ring_reduction is None:
-            stock(self, param, i)
+    def _copy_second_part(self: Any, param: Any, param_id: int) -> None:
+        if not upstream_state.at_boundary(self):
+            accumulated, part = self.accumulated_grads_in_cpu[param_id], param.grad
+            _, start, _, numel = self.grad_position[param_id]
+            accumulated.add_((part if accumulated.numel() == part.numel() else part[start : start + numel]).cpu())
             return
-        gradient, stream = self.get_gradient_for_reduction(param), get_accelerator().current_stream()
-        if gradient is None or gradient.numel() == 0:
-            return
-        if RELEASE <= (0, 19, 6) and self.cpu_offload and param.numel() > self.reduce_bucket_size:
-            gradient.data = gradient.detach().clone(memory_format=torch.contiguous_format)  # it is reduced in place
-        gradient.record_stream(stream)
-        stock(self, param, i)
-        vars(self.ipg_buckets[self.get_param_comm_dtype(param)]).setdefault("produced", {})[stream] = record_event(
-            stream
-        )
+        group, start, place, numel = self.grad_position[param_id]
+        earlier = self.single_partition_of_fp32_groups[group].grad[place : place + numel]
+        param.grad[start : start + numel].add_(earlier.to(param.grad))
+        self.set_norm_for_param_grad_in_gpu(param)
+        self.update_offload_overflow_tracker_for_param_grad(param)
+        self.async_inplace_copy_grad_to_fp32_buffer_from_gpu(param)
 
-    @around(Stage2, "reduce_ipg_grads")
-    def reduce_ipg_grads(stock: Stock, self: Any, comm_dtype: torch.dtype | None = None) -> None:
-        if self.ring_reduction is not None:
-            for bucket in self.ipg_buckets.values() if comm_dtype is None else [self.ipg_buckets[comm_dtype]]:
-                for produced in vars(bucket).pop("produced", {}).values():
-                    self.reduction_stream.wait_event(produced)
-                for gradient in bucket.grads:
-                    gradient.record_stream(self.reduction_stream)
-        stock(self, comm_dtype)
+    @around(Stage2, "_release_ipg_buffers")
+    def _release_ipg_buffers(stock: Stock, self: Any) -> None:
+        vars(self).pop("_copied", None)
+        stock(self)
 
     # A step's last backward forgets the running sum, so that of a further loss.backward() would replace it.
     @around(Stage2, "get_flat_partition")
@@ -168,12 +168,10 @@ if RELEASE <= (0, 19, 9):
 
 
 if RELEASE <= (0, 19, 6):
-    # No compact partitions, and no events for buffers or for copies to the host.
-    supply(IPGBucket, "reuse_events", {})
+    # No compact partitions, and no events for copies to the host.
     supply(Stage2, "_gradient_reduction_buffer_dtype", lambda self: self.dtype)
-    supply(Stage2, "_get_param_group_idx", lambda self, param: 0)
     supply(Stage2, "_use_compact_grad_partition_buffer", lambda self, group: False)
-    supply(Stage2, "_wait_for_offload_copies", lambda self: None)  # all are on the reduction stream
+    supply(Stage2, "_wait_for_offload_copies", lambda self: None)
 
     @around(DeepSpeedEngine, "__init__")
     def initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
@@ -181,24 +179,11 @@ if RELEASE <= (0, 19, 6):
         debug.module_names = WeakIdKeyDictionary(debug.module_names)  # these globals hold the newest model
         debug.param_names = WeakIdKeyDictionary(debug.param_names)
 
-    # An expert's owner is looked for among all the ranks, and not in the group that its gradient was reduced in.
-    @around(Stage2, "allreduce_and_copy")
-    def allreduce_and_copy(stock: Stock, self: Any, *args: Any, process_group: Any = None, **kwargs: Any) -> None:
-        all_ranks = self.dp_process_group
-        self.dp_process_group = process_group or all_ranks
-        try:
-            stock(self, *args, process_group=process_group, **kwargs)
-        finally:
-            self.dp_process_group = all_ranks
-
-    @around(Stage2, "copy_grads_in_partition")
-    def copy_grads_in_partition(stock: Stock, self: Any, param: Any, group_idx: int | None = None) -> None:
-        stock(self, param)
-
 
 if RELEASE <= (0, 18, 7):
     replace_global(upstream_state, "at_boundary", lambda optimizer: optimizer.is_gradient_accumulation_boundary)
     replace_global(upstream_state, "HOOKS_PER_BACKWARD", 0)
+    supply(Stage2, "gradient_average", True)
     supply(Stage2, "finalize_gradient_accumulation_boundary", lambda self: None)
     supply(Coordinator, "release_backward_leftovers", lambda self: None)
 

@@ -13,15 +13,12 @@ from .tested import DIGESTS
 RELIED_ON = {
     "reduce_ring": {
         "zero/stage_1_and_2.py": """
-            _buffered_reduce_fallback_preserving_fp32 _allreduce_noncontiguous_bucket_preserving_fp32
-            _fill_param_grad_accum_attribute _gradient_stream_safety_enabled _record_bucket_producer
-            _record_gradient_stream _release_ipg_buffers _wait_for_offload_copies allreduce_and_copy
-            allreduce_and_copy_with_multiple_ranks allreduce_and_scatter allreduce_bucket allreduce_no_retain
+            _fill_param_grad_accum_attribute _get_compact_grad_partition_slice _release_ipg_buffers allreduce_bucket
             async_accumulate_grad_in_cpu_via_gpu async_inplace_copy_grad_to_fp32_buffer_from_gpu average_tensor
-            buffered_reduce_fallback clear copy_grads_in_partition finalize_gradient_accumulation_boundary
-            get_gradient_for_reduction gradient_reduction_w_predivide independent_gradient_partition_epilogue
+            copy_grads_in_partition finalize_gradient_accumulation_boundary get_gradient_for_reduction
+            gradient_reduction_w_predivide independent_gradient_partition_epilogue initialize_gradient_partition
             process_gradients reduce_gradients reduce_independent_p_g_buckets_and_remove_grads reduce_ipg_grads
-            setup_buckets update_offload_overflow_tracker
+            setup_buckets
         """,
     },
     "event_release": {

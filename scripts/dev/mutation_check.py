@@ -16,18 +16,19 @@ from .patches.tree import BASE_TAG, ROOT, SeriesError, changed_files, checkout
 TESTS = ROOT / "tests/simulated/test_fences.py"
 # File -> parts of the names of the tests to try first, in order. This only saves time: all the others follow.
 LIKELY_CATCHERS = {
-    "backports": "oversized earlier_micro_batch",
-    "buffer_ring": "ring_reuses training[2]",
     "c10d": "coalesces",
     "gather": "nobody_claims read_on_another_stream training[3]",
     "gradients": "zero3_backward training[3]",
+    "host_copies": "test_offload",
+    "in_flight": "loans",
+    "in_sight": "several_streams hook_reads",
     "partitioned_param_coordinator": "stock_gather",
-    "reduction": "training[2] test_backward_that offloaded hook_reads",
+    "reduction": "offloaded",
     "release_queue": "training[3]",
     "shard_fence": "stock_gather",
     "stage3": "stock_gather",
-    "stage_1_and_2": "unmanaged",
     "weight_states": "shard_written training[3]",
+    "wire": "training[2] several_streams census without_overlap earlier_micro_batch",
 }
 
 

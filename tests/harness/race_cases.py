@@ -5,9 +5,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 from unittest import mock
 
-from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
-
 from .faults import late_collectives, without_fence
 from .models import WIDTH
 from .subject import mechanism
@@ -32,49 +29,13 @@ class RaceCase(NamedTuple):
     def run(self, fenced):
         late = late_collectives(self.late, 20) if self.late else contextlib.nullcontext()
         # The hooks that stall look at no gradient, and the buckets that hooks get would have more waits.
-        unhooked = mock.patch.object(mechanism("common.hook_watch").HookWatch, "gradient_arrived", lambda _: False)
+        unhooked = mock.patch.object(mechanism("common.hook_watch").HookWatch, "gradient_arrived", lambda *_: False)
         with late, unhooked, contextlib.nullcontext() if fenced else self.remove_fence():
             return train(self.config, self.model, expect_fix=True)
 
 
-def _only_the_flushing_producer():
-    """The reduction stream's wait as it was before #8061 was fixed."""
-    real, real_flush = DeepSpeedZeroOptimizer.average_tensor, DeepSpeedZeroOptimizer.reduce_ipg_grads
-    flusher = []
-
-    def average_tensor(self, tensor, dtype):
-        events = self.ipg_buckets[dtype].ready_events
-        for producer in [producer for producer in events if producer != flusher[0]]:
-            del events[producer]
-        real(self, tensor, dtype)
-
-    def reduce_ipg_grads(self, *args, **kwargs):
-        flusher[:] = [get_accelerator().current_stream()]
-        real_flush(self, *args, **kwargs)
-
-    return mock.patch.multiple(
-        DeepSpeedZeroOptimizer, average_tensor=average_tensor, reduce_ipg_grads=reduce_ipg_grads
-    )
-
-
-def _only_the_first_writer():
-    slot_class = mechanism("reduce_ring.buffer_ring").Slot
-    real = slot_class.wait_until_writable
-
-    def wait_until_writable(slot):
-        if not vars(slot).get("written"):
-            real(slot)
-        slot.written = True
-
-    return mock.patch.object(slot_class, "wait_until_writable", wait_until_writable)
-
-
-def _no_slot_fence():
-    return without_fence("wait_event", "buffer_ring.wait_until_writable")
-
-
-def _no_hand_back():
-    return without_fence("record_stream", "buffer_ring._hand_back", "stage_1_and_2._record_gradient_stream")
+def _no_loan():
+    return without_fence("record_stream", "wire.reduce")
 
 
 def _ring(stage, bucket, slots):
@@ -85,26 +46,20 @@ REDUCTIONS = ("all_reduce", "reduce")
 ZERO3 = make_config(3)
 
 RACE_CASES = {
-    "overwrite_5606_stage1": RaceCase(_ring(1, ONE_BLOCK, 0), DEEP, _no_slot_fence, REDUCTIONS),
-    "overwrite_5606_stage2": RaceCase(_ring(2, ONE_BLOCK, 0), DEEP, _no_slot_fence, REDUCTIONS),
+    "overwrite_5606_stage1": RaceCase(_ring(1, ONE_BLOCK, 100), DEEP, _no_loan, REDUCTIONS),
+    "overwrite_5606_stage2": RaceCase(_ring(2, ONE_BLOCK, 100), DEEP, _no_loan, REDUCTIONS),
     "several_producers_8061": RaceCase(
-        _ring(2, TWO_BLOCKS, 100), {**DEEP, "streams": 4, "hook_stall_ms": 60}, _only_the_flushing_producer
+        _ring(2, TWO_BLOCKS, 100),
+        {**DEEP, "streams": 4, "hook_stall_ms": 60},
+        lambda: without_fence("wait_stream", "wire._pack"),
     ),
-    "later_writer_on_another_stream": RaceCase(
-        # Three weights to a bucket: one block's last weight opens a slot, and the next block writes the rest.
-        _ring(2, {"reduce_bucket_size": 3 * LAYER}, 0),
-        {**DEEP, "streams": 10},
-        _only_the_first_writer,
-        REDUCTIONS,
+    "reduced_before_it_is_ready": RaceCase(
+        _ring(2, ONE_BLOCK, 100), {**DEEP, "hook_stall_ms": 60}, lambda: without_fence("wait_stream", "wire.reduce")
     ),
-    "rapid_reuse_of_owned_slots": RaceCase(
-        _ring(2, {"reduce_bucket_size": LAYER}, 1.5), DEEP, _no_slot_fence, REDUCTIONS
-    ),
-    "rapid_reuse_of_borrowed_slots": RaceCase(
-        # On this route the bucket is tagged for the reduction stream in two places only.
-        _ring(2, {"reduce_bucket_size": LAYER, "reduce_scatter": False}, 4),
+    "offloaded_before_it_is_reduced": RaceCase(
+        _ring(2, {**ONE_BLOCK, "offload_optimizer": {"device": "cpu"}}, 100),
         DEEP,
-        _no_hand_back,
+        lambda: without_fence("wait_event", "host_copies._copy_after"),
         REDUCTIONS,
     ),
     "zero3_weight_memory_reused_early": RaceCase(

@@ -75,7 +75,6 @@ def fixes_of(engine):
     optimizer = engine.optimizer
     coordinator = getattr(getattr(optimizer, "parameter_offload", optimizer), "param_coordinator", None)
     holders = {"ring_reduction": optimizer, "gradient_release": optimizer, "module_hooks": coordinator}
-    holders["reduces_to_owners"] = optimizer
     return {name for name, holder in holders.items() if getattr(holder, name, None)}
 
 

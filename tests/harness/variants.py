@@ -7,6 +7,7 @@ ALL = (1, 2, 3)
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1}}  # overflows at first
 FP32_SUMS = {**BF16, "data_types": {"grad_accum_dtype": "fp32"}}
+FP32_WIRE = {**BF16, "communication_data_type": "fp32"}
 UNEVEN = {"hidden": (WIDTH, 7, 5 * WIDTH, 5 * WIDTH + 1, 1, WIDTH)}  # oversized, and not divisible by the ranks
 OFFLOAD = {"device": "cpu", "pin_memory": True}
 LINEAR_CLASSES = ["torch.nn.Linear", "harness.models.Projection"]
@@ -20,11 +21,14 @@ FIXED = {
     "smallest_budgets": (ALL, {"overlay": {"reduce_budget": 0, "prefetch_budget": 0}}, UNEVEN),
     "bf16_clipped": (ALL, {**BF16, "gradient_clipping": 0.1}, UNEVEN),
     "fp16_overflow": (ALL, FP16, {}),
-    "fp32_communication": (ALL, {**BF16, "communication_data_type": "fp32"}, UNEVEN),
+    "fp32_communication": (ALL, FP32_WIRE, UNEVEN),
     "fp32_accumulation": ((2, 3), FP32_SUMS, UNEVEN),
     "fp16_with_fp32_sums": ((1,), {**FP32_SUMS, "bf16": {}, "fp16": {"enabled": True, "loss_scale": 8}}, UNEVEN),
     "autocast": (ALL, {"torch_autocast": AUTOCAST}, UNEVEN),
     "all_reduce": ((1, 2), {"zero": {"reduce_scatter": False}}, UNEVEN),
+    "predivided": ((1, 2), {"zero": {"reduce_scatter": False}, "gradient_predivide_factor": 3, **BF16}, UNEVEN),
+    "prescaled": ((2,), {"zero": {"reduce_scatter": False}, "prescale_gradients": True, **FP32_WIRE}, UNEVEN),
+    "not_contiguous_fp32_wire": ((2,), {**FP32_WIRE, "zero": {"contiguous_gradients": False}}, UNEVEN),
     "reentrant": (ALL, {}, {"checkpointing": "reentrant", "frozen": [2]}),
     "non_reentrant": (ALL, {}, {"checkpointing": "non_reentrant", "frozen": [2]}),
     "frozen_tied_unused": (ALL, {}, {"frozen": [1], "tied": [4], "skipped": [3]}),
@@ -52,7 +56,6 @@ FIXED = {
 
 # name -> (stages, config changes, the reason that the log gives)
 KEPT_STOCK = {
-    "no_overlap": ((1, 2), {"zero": {"overlap_comm": False, "reduce_scatter": False}}, "overlap_comm=false"),
     "all_reduce_fetch": ((3,), {"zero": {"stage3_use_all_reduce_for_fetch_params": True}}, "all_reduce_for_fetch"),
     "all_reduce": ((3,), {"zero": {"reduce_scatter": False}}, "reduce_scatter=false"),
     "ring_switched_off": ((2,), {"overlay": {"reduce_ring": False}}, "zero_overlay.reduce_ring=false"),

@@ -39,7 +39,8 @@ class TestFaults(DistributedTest):
 
     @pytest.mark.parametrize("stage", [1, 2, 3])
     def test_later_steps_match_stock(self, stage):
-        config = make_config(stage)
+        # Stock ZeRO-1 wouldn't reduce what earlier micro-batches gave to the weights that this one didn't reach.
+        config = make_config(stage, gradient_accumulation_steps=min(stage, 2))
         expected = train(on_stock(config), steps=3, micro_step=fail_then_finish_by_hand)
         with simulate():
             run = train(config, steps=3, micro_step=fail_then_finish_by_hand, expect_fix=True)
@@ -66,3 +67,12 @@ class TestFaults(DistributedTest):
                 pytest.raises((AssertionError, RuntimeError), match="already been reduced|exceeds"),
             ):
                 train(config, micro_step=micro_step)
+
+    def test_a_bucket_that_was_lost_is_not_passed_over(self):
+        def micro_step(engine, batch):
+            with mock.patch.object(deepspeed.comm, "reduce", fail), pytest.raises(torch.OutOfMemoryError):
+                forward_backward(engine, batch)
+            engine.optimizer.overlapping_partition_gradients_reduce_epilogue()
+
+        with pytest.raises(RuntimeError, match="lost gradients"):
+            train(make_config(2), micro_step=micro_step)

@@ -17,16 +17,6 @@ SMALL = {"hidden": (WIDTH,) * 3, "bias": False}
 STREAMED = make_config(2, overlay={"overlap_gather": True}, gradient_accumulation_steps=1)
 
 
-def fill_and_launch(ring, device, reductions):
-    slot = ring.take()
-    slot.wait_until_writable()
-    slot.buffer.zero_()
-    reductions.wait_stream(device.current_stream())
-    with device.stream(reductions):
-        slot.buffer.div_(2)
-    ring.launched(slot)
-
-
 def start_gather(device, engine):
     weight = engine.module.blocks[0].up.weight
     ((_, tensor, gathered),) = (
@@ -45,16 +35,43 @@ class TestFences(DistributedTest):
 
     device = "cpu"
 
-    @pytest.mark.parametrize("slots", [2, 4])
-    def test_ring_reuses_memory_within_its_budget(self, slots):
+    @pytest.mark.parametrize("buckets", [2, 4])
+    def test_loans_stay_within_the_budget(self, buckets):
         with simulate() as device:
             reductions = device.Stream()
-            ring = mechanism("reduce_ring.buffer_ring").BufferRing(
-                reductions, LAYER, torch.float32, 2, slots * 4 * LAYER
-            )
+            in_flight = mechanism("reduce_ring.in_flight").InFlight(buckets * 4 * LAYER)
             for _ in range(8):
-                fill_and_launch(ring, device, reductions)
-        assert device.memory.peak_bytes == slots * 4 * LAYER
+                bucket = torch.zeros(LAYER)
+                reductions.wait_stream(device.current_stream())
+                with device.stream(reductions):
+                    bucket.neg_()
+                bucket.record_stream(reductions)
+                in_flight.add(bucket.nbytes, reductions.record_event())
+                del bucket
+        assert device.memory.peak_bytes == (buckets + 1) * 4 * LAYER  # and the one being filled
+
+    def test_without_overlap(self):
+        with simulate():
+            train(make_config(2, {"overlap_comm": False}), SMALL, 1, expect_fix=True)
+
+    def test_offload(self):
+        with simulate():
+            train(make_config(2, {"offload_optimizer": OFFLOAD}, {"reduce_budget": 0}), SMALL, 1, expect_fix=True)
+
+    @pytest.mark.parametrize("hooked", [False, True])
+    def test_a_bucket_from_several_streams(self, hooked):
+        config, model = make_config(2, {"reduce_bucket_size": 3 * LAYER}), {**SMALL, "hidden": (WIDTH,) * 6}
+        with simulate(), engine_for(config, {**model, "streams": 2}) as engine:
+            if hooked:
+                engine.module.blocks[0].up.weight.register_hook(lambda _: None)
+            for _ in range(2):
+                micro_step(engine)
+
+    def test_a_census_is_read_when_it_has_come(self):
+        with simulate() as device, engine_for(make_config(2), SMALL) as engine:
+            engine.optimizer.ring_reduction._sender.send_all()
+            census = [operation for operation in device.timeline.operations if operation.name == "all_reduce"][-1]
+            assert census.done_by(device.timeline.host)
 
     @pytest.mark.parametrize("stage", [2, 3])
     def test_training(self, stage):

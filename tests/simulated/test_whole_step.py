@@ -18,7 +18,6 @@ from harness.training import (
     assert_same,
     batches,
     engine_for,
-    fixes_of,
     forward_backward,
     make_config,
     on_stock,
@@ -44,7 +43,10 @@ def gradient_elements_sent(config):
             forward_backward(engine, batch)
             engine.step()
     sizes = [[call.kwargs["tensor"] for call in reduce.mock_calls], [call.args[0] for call in all_reduce.mock_calls]]
-    return tuple(sum(tensor.numel() for tensor in tensors if tensor.numel() > 4) for tensors in sizes)
+    return tuple(
+        sum(tensor.numel() for tensor in tensors if tensor.numel() > 4 and tensor.is_floating_point())
+        for tensors in sizes
+    )
 
 
 class TestOwners(DistributedTest):
@@ -59,19 +61,20 @@ class TestOwners(DistributedTest):
             assert gradient_elements_sent(config) == (times * NUMEL, 0)
         assert gradient_elements_sent(on_stock(config)) == (0, times * NUMEL)
 
-    def test_slices_that_arent_worth_a_call_share_an_all_reduce(self):
+    def test_a_bucket_whose_owners_arent_worth_a_call_each_is_all_reduced(self):
         config = make_config(2, {"reduce_bucket_size": 6 * LAYER})  # four weights of one owner, and two of the other
-        with mock.patch.object(mechanism("reduce_ring.owners"), "latency_bytes", lambda _: 3 * 4 * LAYER):
-            assert gradient_elements_sent(config) == (2 * 6 * LAYER, 2 * 2 * LAYER)
+        with mock.patch.object(mechanism("reduce_ring.buckets"), "latency_bytes", lambda _: 7 * 4 * LAYER):
+            assert gradient_elements_sent(config) == (2 * 2 * LAYER, 2 * 6 * LAYER)
             assert_same(train(config, MODEL), train(on_stock(config), MODEL))
 
     @pytest.mark.parametrize(
-        ("stage", "overlap", "overlaps"), [(2, None, True), (2, "auto", True), (2, False, False), (1, None, False)]
+        ("stage", "overlap", "overlaps"), [(2, None, True), (2, "auto", True), (2, False, False), (1, None, True)]
     )
     def test_overlap_is_on_unless_refused_or_unsafe(self, stage, overlap, overlaps):
         config = make_config(stage, {"overlap_comm": overlap})
-        with simulate(), contextlib.redirect_stdout(io.StringIO()) as log, engine_for(config) as engine:
-            assert ("ring_reduction" in fixes_of(engine)) == overlaps
+        with simulate(), contextlib.redirect_stdout(io.StringIO()) as log, engine_for(config):
+            pass
+        assert ("in flight" in log.getvalue()) == (overlaps and dist.get_rank() == 0)
         assert ("true would run" in log.getvalue()) == (not overlaps and dist.get_rank() == 0)
 
     def test_with_overlap_unset_hooks_see_what_they_would_on_stock(self):

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from concurrent import futures
 from unittest import mock
 
 import deepspeed.comm
@@ -13,6 +14,7 @@ from .autograd_streams import BackwardPass
 from .collectives import collective_patches
 from .kernels import Kernels
 from .memory import Memory
+from .threads import LateWorker
 from .timeline import Event, Timeline
 
 
@@ -103,6 +105,7 @@ def simulate(query="late"):
         mock.patch.object(real_accelerator, "ds_accelerator", accelerator),
         mock.patch.object(torch.autograd, "_engine_run_backward", backward),
         mock.patch.object(torch.Tensor, "record_stream", record_stream),
+        mock.patch.object(futures, "ThreadPoolExecutor", LateWorker),
         *(collective_patches(timeline, memory) if deepspeed.comm.is_initialized() else []),
     ]
     with contextlib.ExitStack() as stack:

@@ -63,8 +63,8 @@ class HookWatch:
         if self._listed or made != self._made_before_listing:
             self._listed, self._made_before_listing = self._lists_any(), made
 
-    def gradient_arrived(self) -> bool:
-        """Whether it must stay where hooks can see it."""
+    def gradient_arrived(self, position: str = "") -> bool:
+        """Whether it must stay where hooks can see it. Ranks can find hooks together only at the same ``position``."""
         self._gradients += 1
         self._in_forward = False
         self._made_in_last_pass = _hooks_made() > self._made_before_pass and self._made_in_this_pass()
@@ -72,7 +72,7 @@ class HookWatch:
             self._poll_is_due, self._has_trained = False, True
             self.poll()
         elif (self._listed or self._made_in_last_pass) and not self.on and not self._alone:
-            self._muster()
+            self._muster(position)
         return self.on
 
     def begin_backward_with_a_poll(self, needed: bool) -> None:
@@ -99,8 +99,8 @@ class HookWatch:
             return False
         return not getattr(getattr(self._engine, "flops_profiler", None), "started", False)
 
-    def _muster(self) -> None:
-        if self._consensus.muster(f"hooks/{self._gradients}"):
+    def _muster(self, position: str) -> None:
+        if self._consensus.muster(f"hooks/{self._gradients}/{position}"):
             self.learn(self.news())
         else:
             self._alone = _POLLS_TO_REMEMBER

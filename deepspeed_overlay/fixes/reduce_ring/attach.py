@@ -16,11 +16,16 @@ from ..common.engine_log import Obstacles, fix_applies, report, report_lost_gain
 from ..common.hook_watch import HookWatch
 from ..common.rank_check import state_terms
 from ..common.streams import BATCH_BYTES_PER_RANK, communication_stream
-from .buffer_ring import BufferRing
+from .buckets import Weight, list_weights
 from .headroom import Headroom
-from .reduction import RingReduction, slot_numel
-from .tail import FixedTail, Tail, TailWatch
+from .host_copies import HostCopies
+from .in_flight import InFlight
+from .reduction import RingReduction
+from .sender import Sender, census_size
+from .sums import Sums
+from .tail import Tail, TailWatch, WholeTail
 from .weight_stream import WeightStream
+from .wire import Wire
 
 _DEVICE_SHARE = 16  # the "auto" budget is this fraction of the device
 _BUCKET_BYTES = 128 * 2**20  # enough to fill a link; a larger bucket only leaves more to send when backward ends
@@ -29,39 +34,36 @@ _BUCKET_BYTES = 128 * 2**20  # enough to fill a link; a larger bucket only leave
 def attach_ring_reduction(engine: Any, optimizer: Any, more_obstacles: Obstacles = ()) -> None:
     if not isinstance(optimizer, DeepSpeedZeroOptimizer):
         return
-    has_ring = (no_ring := _why_no_ring(engine, optimizer)) is None
-    has_owners = optimizer.reduce_scatter and optimizer.contiguous_gradients
     obstacles = {
         "AutoTP": engine.autotp_size() > 1,
         type(optimizer).__name__: type(optimizer) is not DeepSpeedZeroOptimizer,
-        f"{no_ring}, with reduce_scatter=false or contiguous_gradients=false": not has_ring and not has_owners,
+        "weights of several dtypes": any(flat.dtype != optimizer.dtype for flat in optimizer.bit16_groups_flat),
+        "experts with contiguous_gradients=false": engine.has_moe_layers and not optimizer.contiguous_gradients,
     }
     if not fix_applies(engine, "reduce_ring", obstacles, more_obstacles):
         return
-    optimizer.reduces_to_owners = True
-    no_stream = no_ring or _why_no_weight_stream(engine)
+    no_overlap = _why_no_overlap(engine, optimizer)
+    no_stream = no_overlap or _why_no_weight_stream(engine)
     streams_weights = engine._config.zero_overlay.overlap_gather and not no_stream
-    bucket_size = optimizer.reduce_bucket_size
-    state_terms(engine, "reduce_ring", bucket_size=bucket_size, overlap=has_ring, overlap_gather=streams_weights)
-    if has_ring:
-        budget = _attach_ring(engine, optimizer)
-        report(engine, f"reduce_ring is on, with up to {budget / 1e6:,.0f} MB of gradients in flight")
+    bucket_size, overlaps = optimizer.reduce_bucket_size, no_overlap is None
+    state_terms(engine, "reduce_ring", bucket_size=bucket_size, overlap=overlaps, overlap_gather=streams_weights)
+    if (in_flight := _attach_reduction(engine, optimizer, list_weights(optimizer), overlaps)) is not None:
+        report(engine, f"reduce_ring is on, with up to {in_flight.budget / 1e6:,.0f} MB of gradients in flight")
         report_lost_gains(engine)
     else:
-        report(
-            engine, f"reduce_ring sends each gradient to its owner alone, and overlaps nothing because of {no_ring}"
-        )
+        halved = "reduce_ring sends each gradient to its owner alone"
+        report(engine, f"{halved}, and overlaps nothing because of {no_overlap}")
     if streams_weights:
         optimizer.weight_stream = WeightStream(engine.module, optimizer)
     elif engine._config.zero_overlay.overlap_gather:
         report(engine, f"overlap_gather is off because of {no_stream}")
 
 
-def _why_no_ring(engine: Any, optimizer: Any) -> str | None:
+def _why_no_overlap(engine: Any, optimizer: Any) -> str | None:
     """Where ``overlap_comm`` is unset, overlap is on unless that could change what the script sees."""
     zero = engine._config._param_dict.get("zero_optimization")
     is_unset = not isinstance(zero, Mapping) or zero.get("overlap_comm") in (None, "auto")
-    is_safe = optimizer.partition_gradients and not _forward_communicates(engine)
+    is_safe = (optimizer.partition_gradients or _can_send_on_trial(optimizer)) and not _forward_communicates(engine)
     if engine.pipeline_parallelism:
         return "pipeline parallelism"
     has_streams = not get_accelerator().is_synchronized_device()
@@ -69,6 +71,11 @@ def _why_no_ring(engine: Any, optimizer: Any) -> str | None:
         advice = " (true would run the reductions under backward)" if has_streams else ""
         return f"overlap_comm{' being unset' if is_unset else '=false'}{advice}"
     return None if has_streams else "a device with no streams"
+
+
+def _can_send_on_trial(optimizer: Any) -> bool:
+    """It takes DeepSpeed's hooks, and sums that can be thrown away. See Note [Sent on trial]."""
+    return bool(optimizer._grad_acc_hooks) and not (optimizer.cpu_offload or optimizer.use_grad_accum_attribute)
 
 
 def _why_no_weight_stream(engine: Any) -> str | None:
@@ -84,35 +91,41 @@ def _forward_communicates(engine: Any) -> bool:
     return any(isinstance(module, torch.nn.SyncBatchNorm) for module in engine.module.modules())
 
 
-def _attach_ring(engine: Any, optimizer: Any) -> int:
-    """Returns its budget."""
-    dtype, user_bucket_size = optimizer._gradient_reduction_buffer_dtype(), optimizer.reduce_bucket_size
-    budget, headroom = engine._config.zero_overlay.reduce_budget, None
-    if budget is None:
-        budget = get_accelerator().total_memory(get_accelerator().current_device()) // _DEVICE_SHARE
-        headroom = Headroom((2 if optimizer.overlap_comm else 1) * user_bucket_size * dtype.itemsize)
-    bucket_bytes = max(_BUCKET_BYTES, BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group))
-    optimizer.reduce_bucket_size = min(user_bucket_size, bucket_bytes // dtype.itemsize)
-    stream = optimizer.reduction_stream = communication_stream()
-    ring = BufferRing(stream, slot_numel(optimizer), dtype, 2 * len(optimizer.ipg_buckets), budget, headroom)
-    hooks = HookWatch(engine, optimizer, Consensus(optimizer.dp_process_group))
-    tail = _tail(engine, optimizer, ring, headroom)
-    optimizer.ring_reduction = RingReduction(optimizer, ring, tail, hooks, user_bucket_size)
-    optimizer.overlap_comm = True
-    engine.tput_timer.sync_current_stream = True  # or it would wait for the tail
-    return int(budget)
+def _attach_reduction(engine: Any, optimizer: Any, weights: list[Weight], overlaps: bool) -> InFlight | None:
+    stock_bucket_bytes = optimizer.reduce_bucket_size * optimizer._gradient_reduction_buffer_dtype().itemsize
+    enough_bytes = max(_BUCKET_BYTES, BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group))
+    if not get_accelerator().is_synchronized_device():
+        optimizer.reduction_stream = communication_stream()
+    in_flight = tail = None
+    if overlaps:
+        in_flight, tail = _bounds(engine, optimizer, (2 if optimizer.overlap_comm else 1) * stock_bucket_bytes)
+        engine.tput_timer.sync_current_stream = True  # or it would wait for the tail
+    sums = Sums(optimizer, HostCopies(optimizer, overlaps) if optimizer.cpu_offload else None)
+    wire = Wire(optimizer, optimizer.reduction_stream, sums, in_flight, census_size(weights))
+    consensus = Consensus(optimizer.dp_process_group)
+    sender = Sender(weights, wire, consensus, min(stock_bucket_bytes, enough_bytes), stock_bucket_bytes)
+    hooks = HookWatch(engine, optimizer, consensus)
+    on_trial = overlaps and not optimizer.partition_gradients and not optimizer.overlap_comm
+    optimizer.ring_reduction = RingReduction(engine, optimizer, weights, sender, wire, sums, hooks, tail, on_trial)
+    return in_flight
+
+
+def _bounds(engine: Any, optimizer: Any, stock_bytes: int) -> tuple[InFlight, Tail | None]:
+    """On what is in flight in backward, and under the next forward. Stock holds ``stock_bytes`` of buckets."""
+    if (budget := engine._config.zero_overlay.reduce_budget) is None:
+        share = get_accelerator().total_memory(get_accelerator().current_device()) // _DEVICE_SHARE
+        in_flight = InFlight(share, Headroom(stock_bytes))
+    else:
+        in_flight = InFlight(budget)
+    if not optimizer.partition_gradients or optimizer.cpu_offload:
+        return in_flight, None
+    if _forward_communicates(engine):
+        report(engine, "gains less, because forward has collectives of its own, which no reduction may run beside")
+        return in_flight, None
+    return in_flight, TailWatch(engine, in_flight, stock_bytes) if budget is None else WholeTail(in_flight)
 
 
 def begin_ring_forward(optimizer: Any) -> None:
     """Call as the engine's forward begins."""
     if getattr(optimizer, "ring_reduction", None) is not None:
-        optimizer.ring_reduction.hooks.begin_forward()
-
-
-def _tail(engine: Any, optimizer: Any, ring: BufferRing, headroom: Headroom | None) -> Tail:
-    if not optimizer.partition_gradients or optimizer.cpu_offload:
-        return FixedTail(0)
-    if _forward_communicates(engine):
-        report(engine, "gains less, because forward has collectives of its own, which no reduction may run beside")
-        return FixedTail(0)
-    return FixedTail(ring.budget) if headroom is None else TailWatch(engine, ring, headroom.stock_bytes)
+        optimizer.ring_reduction.begin_forward()

@@ -1,196 +1,183 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Feeds the ZeRO-1/2 gradient buckets from a ``BufferRing``, so that launching a reduction doesn't stall backward.
-
-DeepSpeed still does the arithmetic, and makes the reduction stream wait for an event from every producer (#8061).
-What is reduced, and when, follows from the gradients' order alone. ``Event.query`` picks only which memory is used,
-so the ranks can't diverge.
+"""Takes ZeRO-1/2 gradients from backward, in place of DeepSpeed's buckets, and gives DeepSpeed their sums.
 
 Note [Tail]
-    Between the micro-batches of a ZeRO-2 step nothing reads the running sum. So it is added up on the reduction
-    stream, and the last reductions run under the next forward. Wherever a reader could see a gradient, backward ends
-    by waiting for that stream.
+    Between the micro-batches of a ZeRO-2 step nothing reads the running sum. So the last reductions, and the census
+    after them, run under the next forward. Wherever a reader could see a gradient, backward ends by waiting for them.
 
-Note [Buckets for hooks]
-    While the script has hooks that may look at gradients, they see what they would on stock. A bucket has the user's
-    size, and leaves when the next gradient doesn't fit. By then the bucket before it has been reduced, or it has
-    itself if the config doesn't ask for overlap.
+Note [Sent on trial]
+    Without ``overlap_comm``, ZeRO-1 reads the gradients only when backward has ended. Until then a script may add to
+    one, or drop them all and try again. So we send copies, and leave the gradients alone. If one has changed on any
+    rank by the end, all ranks send them afresh, and don't send early again.
 """
 
-import contextlib
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from deepspeed.accelerator import get_accelerator
 
 from ..common import torch_private, upstream_state
 from ..common.hook_watch import HookWatch
-from ..common.streams import current_stream
-from .buffer_ring import BufferRing, Slot
+from .buckets import Weight
+from .in_sight import InSight
+from .sender import Sender
+from .sums import Sums
 from .tail import Tail
+from .wire import Wire
 
 
 class RingReduction:
-    def __init__(self, optimizer: Any, ring: BufferRing, tail: Tail, hooks: HookWatch, user_bucket_size: int) -> None:
-        dtype = optimizer._gradient_reduction_buffer_dtype()
-        self.ring = ring
-        self._tail = tail
+    def __init__(
+        self,
+        engine: Any,
+        optimizer: Any,
+        weights: Sequence[Weight],
+        sender: Sender,
+        wire: Wire,
+        sums: Sums,
+        hooks: HookWatch,
+        tail: Tail | None,
+        on_trial: bool,
+    ) -> None:
         self.hooks = hooks
-        self._stock_overlaps = bool(optimizer.overlap_comm)
-        self._bucket_sizes = {False: optimizer.reduce_bucket_size, True: user_bucket_size}
-        self._hooked = False  # Note [Buckets for hooks]
-        self._has_reduced = False
-        self._filling: dict[torch.dtype, Slot] = {}
-        self._no_buffer = torch.empty(0, dtype=dtype, device=get_accelerator().current_device_name())
-        self._flushing = False
-        self._overflows: list[torch.Tensor] = []
+        self._engine = engine
+        self._optimizer = optimizer
+        self._weights = {id(weight.param): weight for weight in weights}
+        self._sender = sender
+        self._wire = wire
+        self._sums = sums
+        self._tail = tail
+        self._takes_in_backward = bool(optimizer.partition_gradients or optimizer.overlap_comm)
+        self._in_sight = InSight(optimizer, sums, self._take, sender.send_all)
+        self._arrived: dict[Weight, int] = {}  # in this backward, with the gradient's version
+        self._on_trial = on_trial  # Note [Sent on trial]
+        self._spoiled = self._forward_ran = False
 
-    def make_room(self, optimizer: Any, param: Any) -> None:
-        """Leave the bucket of ``param`` with room for its gradient, and writable from the current stream."""
-        gradient = optimizer.get_gradient_for_reduction(param)
-        if param.numel() == 0 or gradient is None:
-            return
-        self._has_reduced = True
-        if self.hooks.gradient_arrived() != self._hooked:
-            self._change_buckets(optimizer)
-        comm_dtype = optimizer.get_param_comm_dtype(param)
-        bucket = optimizer.ipg_buckets[comm_dtype]
-        if bucket.elements and bucket.elements + param.numel() > optimizer.reduce_bucket_size:
-            optimizer.reduce_ipg_grads(comm_dtype)
-        if not getattr(param, "ds_grad_is_ready", True):
-            return
-        if optimizer.contiguous_gradients and param.numel() <= optimizer.reduce_bucket_size:
-            if comm_dtype not in self._filling:
-                self._filling[comm_dtype] = self.ring.take()
-                _point_at(bucket, self._filling[comm_dtype].buffer)
-            self._filling[comm_dtype].wait_until_writable()
-        elif not (optimizer.cpu_offload and optimizer.contiguous_gradients):  # where DeepSpeed makes this copy
-            # It will be reduced in place, and may be memory that autograd also uses for an activation's gradient.
-            with contextlib.suppress(torch_private.OutOfMemoryError):  # then take that risk, as DeepSpeed does
-                gradient.data = gradient.detach().clone(memory_format=torch.contiguous_format)
+    @torch.compiler.disable
+    def begin_forward(self) -> None:
+        self._forward_ran |= torch.is_grad_enabled()
+        self.hooks.begin_forward()
 
-    def _change_buckets(self, optimizer: Any) -> None:
-        """See Note [Buckets for hooks]."""
-        optimizer.reduce_ipg_grads()
-        self.ring.drain()
-        self._hooked = not self._hooked
-        optimizer.reduce_bucket_size = self._bucket_sizes[self._hooked]
-        self.ring.resize(slot_numel(optimizer), lends=not self._hooked)
-
-    def flush_if_full(self, optimizer: Any, param: Any) -> None:
-        comm_dtype = optimizer.get_param_comm_dtype(param)
-        if optimizer.ipg_buckets[comm_dtype].elements >= optimizer.reduce_bucket_size and not self._hooked:
-            optimizer.reduce_ipg_grads(comm_dtype)
-
-    @contextlib.contextmanager
-    def flushing(self, optimizer: Any, comm_dtype: torch.dtype | None) -> Iterator[None]:
-        """Surrounds DeepSpeed's reduction of one bucket, or of all, and then fences the memory that it reads."""
-        flushed = {}
-        for dtype in optimizer.ipg_buckets if comm_dtype is None else [comm_dtype]:
-            bucket = optimizer.ipg_buckets[dtype]
-            if dtype not in self._filling:
-                _point_at(bucket, self._no_buffer)
-            if bucket.params or dtype in self._filling:
-                # By address: DeepSpeed may move a gradient, and a reference would keep its old memory alive.
-                params = [optimizer.param_dict[param_id] for _, _, param_id in bucket.params]
-                addresses = {_storage_address(gradient) for gradient in bucket.grads if optimizer.contiguous_gradients}
-                flushed[dtype] = (params, addresses, sum(gradient.nbytes for gradient in bucket.grads))
-        if self._hooked and self._stock_overlaps:
-            current_stream().wait_stream(optimizer.reduction_stream)
-        self._flushing = True
-        try:
-            with get_accelerator().stream(optimizer.reduction_stream):
-                yield
-        finally:
-            self._flushing = False
-            for dtype, (params, addresses, nbytes) in flushed.items():
-                for param in () if self._hooked and not optimizer.use_grad_accum_attribute else params:
-                    # Nothing reads a gradient that was left behind, but it would keep a slot or a loan alive.
-                    gradient = optimizer.get_gradient_for_reduction(param)
-                    if gradient is not None and _storage_address(gradient) in addresses:
-                        optimizer.clear_grad_attribute(param)
-                _point_at(optimizer.ipg_buckets[dtype], self._no_buffer)
-                if slot := self._filling.pop(dtype, None):
-                    self.ring.launched(slot)
+    def glimpse(self, param: Any) -> None:
+        """Call with every gradient. Another engine may share the model, and have run this backward."""
+        if self._on_trial and self._forward_ran and upstream_state.at_boundary(self._optimizer):
+            reduces = self._engine.enable_backward_allreduce and not self._engine.inside_no_sync_ctxt
+            if reduces and (weight := self._if_ready(param)) is not None:
+                if self._is_watched():
+                    self._spoiled |= bool(self._arrived)
+                elif weight not in self._arrived:
+                    self._send(weight)
                 else:
-                    self.ring.launched_in_place(nbytes)
-            if self._hooked and not self._stock_overlaps:
-                current_stream().wait_stream(optimizer.reduction_stream)
+                    self._spoiled = True
 
-    @contextlib.contextmanager
-    def ending_backward(self, optimizer: Any) -> Iterator[None]:
-        """Surrounds DeepSpeed's epilogue, which adds this backward's gradients to the step's. See Note [Tail]."""
-        optimizer.reduce_ipg_grads()
-        if _sum_is_private(optimizer):
-            # A weight that got no gradient gets zeros, in memory that the last step may still be reading.
-            optimizer.reduction_stream.wait_stream(get_accelerator().current_stream())
-            with get_accelerator().stream(optimizer.reduction_stream):
-                yield
-            self.ring.carry_over(min(self._tail.allowance(), self.ring.budget))
+    def add(self, param: Any) -> None:
+        """Call where DeepSpeed would put the gradient in a bucket."""
+        if (weight := self._if_ready(param)) is None or (self._on_trial and weight in self._arrived):
+            return
+        if weight in self._arrived:
+            raise AssertionError(
+                f"The gradient of {self._optimizer.param_names.get(param, 'a weight')} has already been reduced in "
+                "this backward. ZeRO-1/2 can't take two, as from reentrant checkpoints that share a weight, or after "
+                "a backward that raised."
+            )
+        if self._is_watched() and self._takes_in_backward:
+            self._arrived[weight] = 0
+            self._in_sight.add(weight)
         else:
-            self.wait_for_reductions(optimizer)
-            yield
-            optimizer._wait_for_offload_copies()  # safe_get_full_grad reads them from the host
+            self._send(weight)
 
-    def wait_for_reductions(self, optimizer: Any) -> None:
-        self.ring.drain()
-        if self._overflows and torch.stack(self._overflows).any().item():
-            optimizer.local_overflow = True
-        self._overflows.clear()
-        if self._has_reduced:  # so every rank comes
-            self._has_reduced = False
+    def end_backward(self, epilogue: Callable[[], None]) -> None:
+        """``epilogue`` is DeepSpeed's, which adds the reduced gradients to its own sums. See Note [Tail]."""
+        optimizer = self._optimizer
+        optimizer.setup_buckets()  # it counts the backwards, and this one may have reached no weight
+        if not self._arrived:
+            self._is_watched()
+        self._close()
+        if not _sum_is_private(optimizer):
+            self._finish(epilogue)
+            return
+        if self._tail is None or self._sender.in_rounds:
+            self._settle()
+        else:
+            self._tail.carry_over()
+        optimizer._release_ipg_buffers()
+        optimizer._clear_param_grad_only()
+
+    def end_accumulation(self, epilogue: Callable[[], None]) -> None:
+        """For a step that no backward knew to be coming."""
+        if _sum_is_private(self._optimizer):
+            self._finish(epilogue)
+
+    def _if_ready(self, param: Any) -> Weight | None:
+        ready = getattr(param, "ds_grad_is_ready", True)
+        gradient = self._optimizer.get_gradient_for_reduction(param)
+        return self._weights.get(id(param)) if ready and gradient is not None else None
+
+    def _is_watched(self) -> bool:
+        """Whether the script's hooks may look at gradients. Each rank asks in each backward, before it sends."""
+        self._sender.settle()
+        if not (self._takes_in_backward or self._on_trial):
+            return False
+        watched = self.hooks.gradient_arrived(self._sender.position)
+        if watched and self._takes_in_backward:
+            self._sender.in_rounds = True
+        return watched
+
+    def _send(self, weight: Weight) -> None:
+        self._take(weight)
+        self._sender.send_due()
+
+    def _take(self, weight: Weight) -> None:
+        gradient = self._optimizer.get_gradient_for_reduction(weight.param)
+        self._arrived[weight] = -1 if gradient is None else torch_private.version_of(gradient)
+        if gradient is not None:  # else a hook has dropped it
+            self._sender.put(weight, self._wire.piece_of(weight, gradient, may_overwrite=not self._on_trial))
+        if not self._on_trial:
+            self._optimizer.clear_grad_attribute(weight.param)
+
+    def _close(self) -> None:
+        self._in_sight.take_the_rest()
+        if not self._optimizer.partition_gradients:  # some may be from earlier micro-batches alone
+            for weight in self._weights.values():
+                if weight not in self._arrived and self._if_ready(weight.param) is not None:
+                    self._send(weight)
+        self._sender.close(objects=self._on_trial and (self._spoiled or any(map(self._has_changed, self._arrived))))
+        self._arrived.clear()
+        self._forward_ran = False
+
+    def _has_changed(self, weight: Weight) -> bool:
+        gradient = weight.param.grad
+        return gradient is None or torch_private.version_of(gradient) != self._arrived[weight]
+
+    def _settle(self) -> None:
+        if self._sender.settle():  # Note [Sent on trial]
+            self._wire.drain()
+            self._sums.discard()
+            self._on_trial = False
+            self._close()
+            self._sender.settle()
+        self._wire.drain()
+        self._in_sight.end_backward()
+
+    def _finish(self, epilogue: Callable[[], None]) -> None:
+        self._settle()
+        if self._takes_in_backward or self._on_trial:
             self.hooks.poll()
-
-    def make_room_in_partition(self, optimizer: Any, param: Any, group: int | None) -> None:
-        """Grow the partition a gradient at a time. All of it at the first small bucket would raise the peak."""
-        group = optimizer._get_param_group_idx(param) if group is None else group
-        if not optimizer.cpu_offload and not optimizer._use_compact_grad_partition_buffer(group):
-            optimizer.grads_in_partition = self._no_buffer.new_empty(param.numel(), dtype=optimizer.dtype)
-            optimizer.grads_in_partition_offset = 0
-
-    def defers_overflow_check(self, optimizer: Any, gradient: torch.Tensor | None) -> bool:
-        """With offload, DeepSpeed reads each gradient's verdict at once, so the host waits for its reduction."""
-        if self._flushing and gradient is not None:
-            self._overflows.append(optimizer._has_inf_or_nan(gradient.data))
-        return self._flushing
-
-    def orders_offload_copies(self, optimizer: Any) -> bool:
-        """Copies to and from pinned memory run in the reduction stream's order, so the host needn't wait for them."""
-        return self._flushing and bool(optimizer.cpu_offload_pin_memory)
-
-
-def slot_numel(optimizer: Any) -> int:
-    return int(min(optimizer.reduce_bucket_size, sum(param.numel() for param in optimizer.param_dict.values())))
-
-
-def _point_at(bucket: Any, buffer: torch.Tensor) -> None:
-    bucket.buffer = [buffer, buffer]  # whichever way DeepSpeed flips bucket.index
-    bucket.reuse_events.clear()  # they belong to an index, and a slot brings its own
+        self._sums.hand_over()
+        epilogue()
+        for weight in self._weights.values() if self._optimizer.use_grad_accum_attribute else ():
+            weight.param.grad_accum = None  # or a further backward would send the sum again
+        self._optimizer._wait_for_offload_copies()  # safe_get_full_grad reads them from the host
 
 
 def _sum_is_private(optimizer: Any) -> bool:
+    """The same on every rank."""
     return not (
         upstream_state.at_boundary(optimizer)
         or optimizer.cpu_offload
+        or optimizer.use_separate_grad_accum
         or not optimizer.partition_gradients
         or any(gradients is not None for gradients in optimizer.averaged_gradients.values())
     )
-
-
-def _storage_address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
-def join_adjacent(slices: list[torch.Tensor]) -> list[torch.Tensor]:
-    """One view in place of ``slices`` if they lie end to end, so that nothing is flattened or copied back."""
-    adjacent = all(
-        _storage_address(after) == _storage_address(before)
-        and after.storage_offset() == before.storage_offset() + before.numel()
-        for before, after in itertools.pairwise(slices)
-    )
-    if not adjacent or not all(piece.is_contiguous() for piece in slices):
-        return slices
-    return [slices[0].as_strided([sum(piece.numel() for piece in slices)], [1])]

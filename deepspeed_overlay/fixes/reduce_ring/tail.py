@@ -16,26 +16,28 @@ import torch
 
 from ..common import torch_private
 from ..common.hook_watch import discount_hooks
-from .buffer_ring import BufferRing
 from .headroom import allocated_bytes
+from .in_flight import InFlight
 
 
 class Tail(Protocol):
-    def allowance(self) -> int:
-        """The bytes that the backward now ending may leave in flight."""
+    def carry_over(self) -> None:
+        """Waits for what the backward now ending may not leave in flight."""
 
 
-class FixedTail(NamedTuple):
-    nbytes: int
+class WholeTail(NamedTuple):
+    """For a budget that the user has set."""
 
-    def allowance(self) -> int:
-        return self.nbytes
+    in_flight: InFlight
+
+    def carry_over(self) -> None:
+        self.in_flight.carry_over(self.in_flight.budget)
 
 
 class TailWatch:
-    def __init__(self, engine: Any, ring: BufferRing, stock_bytes: int) -> None:
+    def __init__(self, engine: Any, in_flight: InFlight, stock_bytes: int) -> None:
         """As many bytes as stock's buckets take may stay in flight with no room, but none at the peak."""
-        self._ring = ring
+        self._in_flight = in_flight
         self._floor = stock_bytes
         stacks = sorted(_stacks(engine.module), key=lambda stack: sum(p.numel() for p in stack.parameters()))
         self._blocks = [block for stack in stacks for block in stack.children()]
@@ -46,13 +48,14 @@ class TailWatch:
             engine.register_forward_pre_hook(self._begin_forward)
             engine.register_forward_hook(self._end_forward, always_call=True)
 
-    def allowance(self) -> int:
+    def carry_over(self) -> None:
         watched, self._saw_forward = self._saw_forward, False
         # Compiled code ignores hooks that come and go, or is compiled again for each.
-        return self._ring.budget if watched and not torch_private.compiler_in_use() else self._floor
+        is_long = watched and not torch_private.compiler_in_use()
+        self._in_flight.carry_over(self._in_flight.budget if is_long else min(self._floor, self._in_flight.budget))
 
     def _begin_forward(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and self._ring.held_bytes:
+        if not torch.compiler.is_compiling() and self._in_flight.held_bytes:
             self._allocated, self._growth = allocated_bytes()[0], 0
             self._handles += [
                 block.register_forward_pre_hook(functools.partial(self._before_block, block is self._blocks[-1]))
@@ -64,17 +67,17 @@ class TailWatch:
         if torch.compiler.is_compiling():
             return
         if is_last:  # a head may follow it
-            self._ring.limit_loans(0)
-        elif self._ring.held_bytes > self._floor:
+            self._in_flight.limit(0)
+        elif self._in_flight.held_bytes > self._floor:
             allocated = allocated_bytes()[0]
             self._allocated, self._growth = allocated, max(self._growth, allocated - self._allocated)
-            self._ring.limit_loans(max(self._floor, self._forward_peak - allocated - self._growth))
+            self._in_flight.limit(max(self._floor, self._forward_peak - allocated - self._growth))
 
     def _end_forward(self, *_: Any) -> None:
         if torch.compiler.is_compiling():
             return
         if self._handles:
-            self._ring.limit_loans(0)  # the last block may not have run
+            self._in_flight.limit(0)  # the last block may not have run
         while self._handles:
             self._handles.pop().remove()
         self._saw_forward = True

@@ -24,7 +24,7 @@ from ..common import torch_private
 from ..common.hook_watch import discount_hooks
 from ..common.operations import PassingClass, make_plain, operands_touched
 from ..common.streams import Event, Stream, current_stream, labelled, record_event
-from .owners import latency_bytes
+from .buckets import latency_bytes
 
 _PIECE_BYTES = 128 * 2**20  # a module waits for the whole of its piece
 _CALLS_IN_A_SAVING = 8  # a broadcast is worth its latency if it is this many times as long

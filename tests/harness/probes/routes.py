@@ -47,6 +47,8 @@ CASES = {
     "fp32_sums": (make_config(2, **FP32_SUMS), OVERSIZED),
     "not_contiguous_fp32_sums": (make_config(2, {"contiguous_gradients": False}, **FP32_SUMS), OVERSIZED),
     "overlap_unset": (make_config(2, {"overlap_comm": None}), OVERSIZED),
+    "on_trial": (make_config(1, {"overlap_comm": None}), OVERSIZED),
+    "unmanaged": (make_config(2, managed_gradient_accumulation=False), PLAIN),
     "no_overlap": (make_config(1, {"overlap_comm": False}), OVERSIZED),
     "overlap_gather": (make_config(2, overlay={"overlap_gather": True}), PLAIN),
     "ring_switched_off": (make_config(2, overlay={"reduce_ring": False}), OVERSIZED),

@@ -2,15 +2,13 @@
 
 import math
 
-from .inputs import CUDA
-
 
 def expected_fixes(system, stage):
     if system == "stock":
         return []
     if stage == 3:
         return ["gradient_release", "module_hooks"]
-    return ["reduces_to_owners"] + ["ring_reduction"] * CUDA  # the CPU has no streams to overlap
+    return ["ring_reduction"]
 
 
 def training_records(runs, system, workflow, stage):

@@ -1,0 +1,139 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Decides which ZeRO-1/2 gradients are sent when, so that the ranks make the same calls whatever each has produced.
+
+Note [Plan and rounds]
+    A backward sends the buckets of the plan, all of them and in order, and then takes a census. A bucket leaves when
+    it is complete, or when too much waits behind it. A rank gives zeros for what it lacks. A gradient that comes too
+    late for its bucket, or has none, is a stray. The census lists every rank's strays, and they are sent next, before
+    anything of another backward.
+
+    With no plan, backward goes in rounds: a rank takes a census whenever it has a bucket's worth, and all ranks send
+    what any of them holds. Those that have finished keep coming until all have. That is slow, since the host waits
+    for each census, but it needs no foresight. The ranks go over to it in mid-backward only if they muster at the
+    same bucket. See Note [Poll or muster].
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..common.consensus import Consensus
+from .buckets import Bucket, Weight, cut_into_buckets, kind_of
+from .order import SendOrder
+from .wire import Piece, Poll, Wire
+
+_STRAY_BYTES = 128 * 2**20  # that are never worth a muster
+
+
+class _Census(NamedTuple):
+    anyone_goes_on: bool
+    anyone_objects: bool
+    arrivals: list[int]
+    held: list[int]
+
+
+def census_size(weights: Sequence[Weight]) -> int:
+    return 2 + 2 * len(weights)
+
+
+class Sender:
+    def __init__(
+        self, weights: Sequence[Weight], wire: Wire, consensus: Consensus, bucket_bytes: int, stray_bytes: int
+    ) -> None:
+        self.bucket_bytes = bucket_bytes
+        self.in_rounds = True
+        self._weights = weights
+        self._wire = wire
+        self._consensus = consensus
+        self._order = SendOrder(weights, bucket_bytes)
+        self._most_stray_bytes = max(stray_bytes, _STRAY_BYTES)
+        self._most_waiting_bytes = bucket_bytes * len(set(map(kind_of, weights)))  # a bucket of each kind is filling
+        self._held: dict[int, Piece] = {}
+        self._held_bytes = self._stray_bytes = 0
+        self._filled: list[int] = []  # bytes, by bucket
+        self._backwards = self._next = 0
+        self._objects = self._lost_a_bucket = False
+        self._closing: Poll | None = None
+
+    @property
+    def position(self) -> str:
+        """Ranks with the same one have made the same calls."""
+        return f"{self._backwards}/{self._next}/{self.in_rounds}"
+
+    def put(self, weight: Weight, piece: Piece) -> None:
+        """Once at most for a weight in a backward. Follow it with ``send_due`` or ``send_all``."""
+        self._order.note_arrival(weight.number)
+        self._held[weight.number] = piece
+        self._held_bytes += weight.nbytes
+        if (index := self._order.bucket_of.get(weight.number, -1)) >= self._next:
+            self._filled[index] += weight.nbytes
+        else:
+            self._stray_bytes += weight.nbytes
+
+    def send_due(self) -> None:
+        if not self.in_rounds and self._stray_bytes > self._most_stray_bytes:
+            self.in_rounds = self._consensus.muster(f"strays/{self.position}")
+        if self.in_rounds:
+            if self._held_bytes >= self.bucket_bytes:
+                self.send_all()
+            return
+        while self._next < len(self._filled):
+            filled = self._filled[self._next]
+            waiting = self._held_bytes - self._stray_bytes - filled
+            if filled < self._order.buckets[self._next].nbytes and waiting <= self._most_waiting_bytes:
+                break
+            self._send_next()
+
+    def send_all(self) -> None:
+        """One round."""
+        self._send_held(self._read(self._take_census(goes_on=True)))
+
+    def close(self, objects: bool = False) -> None:
+        """Ends this rank's backward. In rounds the others may be waiting for it, so ``settle`` must follow at once."""
+        while not self.in_rounds and self._next < len(self._filled):
+            self._send_next()
+        self._objects = objects
+        self._closing = self._take_census(goes_on=False)
+
+    def settle(self) -> bool:
+        """Sends what is left of a closed backward, and begins the next. Returns whether any rank objected to it."""
+        if self._lost_a_bucket:
+            raise RuntimeError("ZeRO-1/2 lost gradients when an earlier reduction raised. Resume from a checkpoint.")
+        if self._closing is None:
+            return False
+        census, self._closing = self._read(self._closing), None
+        self._send_held(census)
+        while census.anyone_goes_on:
+            census = self._read(self._take_census(goes_on=False))
+            self._send_held(census)
+        self._order.end_backward(census.arrivals, missed=self.in_rounds or any(census.held))
+        self._filled = [0] * len(self._order.buckets)
+        self._backwards += 1
+        self._next = self._stray_bytes = 0
+        self.in_rounds, self._objects = not self._filled, False
+        return census.anyone_objects
+
+    def _take_census(self, goes_on: bool) -> Poll:
+        held = [weight.number in self._held for weight in self._weights]
+        return self._wire.poll([goes_on, self._objects, *self._order.arrivals, *held])
+
+    def _read(self, poll: Poll) -> _Census:
+        goes_on, objects, *rest = poll.result()
+        return _Census(bool(goes_on), bool(objects), rest[: len(self._weights)], rest[len(self._weights) :])
+
+    def _send_held(self, census: _Census) -> None:
+        weights = [weight for weight in self._weights if census.held[weight.number]]
+        weights.sort(key=lambda weight: census.arrivals[weight.number])
+        for bucket in cut_into_buckets(weights, self.bucket_bytes):
+            self._send(bucket)
+
+    def _send_next(self) -> None:
+        self._next += 1
+        self._send(self._order.buckets[self._next - 1])
+
+    def _send(self, bucket: Bucket) -> None:
+        self._held_bytes -= sum(weight.nbytes for weight in bucket.weights if weight.number in self._held)
+        self._lost_a_bucket = True  # if this raises
+        self._wire.reduce(bucket, [self._held.pop(weight.number, None) for weight in bucket.weights])
+        self._lost_a_bucket = False
