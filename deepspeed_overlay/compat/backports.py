@@ -71,16 +71,19 @@ if RELEASE <= (0, 19, 9):
             copied.add(param_id)
             stock(self, param, *group)
         else:
-            self._wait_for_offload_copies()
             _copy_second_part(self, param, param_id)
 
     def _copy_second_part(self: Any, param: Any, param_id: int) -> None:
-        if not upstream_state.at_boundary(self):
-            accumulated, part = self.accumulated_grads_in_cpu[param_id], param.grad
-            _, start, _, numel = self.grad_position[param_id]
-            accumulated.add_((part if accumulated.numel() == part.numel() else part[start : start + numel]).cpu())
-            return
         group, start, place, numel = self.grad_position[param_id]
+        accumulated = self.accumulated_grads_in_cpu.get(param_id)
+        # With masters of low precision it is a view of the partition, which a step's last backward writes below.
+        if accumulated is not None and not (
+            self.low_precision_master_weights_and_grads and upstream_state.at_boundary(self)
+        ):
+            whole = accumulated.numel() == param.numel()  # cpu() waits for the first part's copy too
+            accumulated.add_((param.grad if whole else param.grad[start : start + numel]).cpu())
+        if not upstream_state.at_boundary(self):
+            return
         earlier = self.single_partition_of_fp32_groups[group].grad[place : place + numel]
         param.grad[start : start + numel].add_(earlier.to(param.grad))
         self.set_norm_for_param_grad_in_gpu(param)
@@ -182,8 +185,14 @@ if RELEASE <= (0, 19, 6):
 
 if RELEASE <= (0, 18, 7):
     replace_global(upstream_state, "at_boundary", lambda optimizer: optimizer.is_gradient_accumulation_boundary)
+    replace_global(
+        upstream_state,
+        "mark_boundary",
+        lambda own, is_last: setattr(own, "is_gradient_accumulation_boundary", is_last),
+    )
     replace_global(upstream_state, "HOOKS_PER_BACKWARD", 0)
     supply(Stage2, "gradient_average", True)
+    supply(Stage2, "_get_preflattened_grad_partition", lambda self, group: None)  # which nothing calls
     supply(Stage2, "finalize_gradient_accumulation_boundary", lambda self: None)
     supply(Coordinator, "release_backward_leftovers", lambda self: None)
 

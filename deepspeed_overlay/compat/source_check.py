@@ -18,7 +18,7 @@ RELIED_ON = {
             copy_grads_in_partition finalize_gradient_accumulation_boundary get_gradient_for_reduction
             gradient_reduction_w_predivide independent_gradient_partition_epilogue initialize_gradient_partition
             process_gradients reduce_gradients reduce_independent_p_g_buckets_and_remove_grads reduce_ipg_grads
-            setup_buckets
+            setup_buckets get_grad_norm_direct has_overflow_partitioned_grads_serial
         """,
     },
     "event_release": {

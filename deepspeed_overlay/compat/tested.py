@@ -4,7 +4,7 @@ DIGESTS = {
     "0.18.7": {
         "reduce_ring": """
             e5b1f3 e3b0c4 26f736 e84ae7 bc2eaf b2ef6f 18b722 388356 e3b0c4 9225b8 8903bc 1f0cd6 5a92be b50498 298c0e
-            8a71cd 118418 89d586
+            8a71cd 118418 89d586 ac11de f7f05f
         """,
         "event_release": """
             92270a 61df68 5c5d89 a7602c fd248f 0d5caf 28d72f b6114d 938d3b 078a46 22385c 277b47 c8d61f 4fb45f 08ad3a
@@ -17,7 +17,7 @@ DIGESTS = {
     "0.19.6": {
         "reduce_ring": """
             e5b1f3 e3b0c4 26f736 f3232c af13b0 b2ef6f 8af5fd 2ee5db 5037c9 9225b8 076de3 f7954e 5a92be 69cfef 298c0e
-            94edc9 e0225b 89d586
+            94edc9 e0225b 89d586 c6766d f7f05f
         """,
         "event_release": """
             2f60ec fb696e c21f66 a7602c 814cc8 0d5caf 28d72f 0f6d28 27d474 2cc447 afa5ca 27e147 cef31b 7170c6 be6c2e
@@ -30,7 +30,7 @@ DIGESTS = {
     "0.19.9": {
         "reduce_ring": """
             e5b1f3 532fee d58dd8 080886 561b38 6dd3b3 fa76f4 fbaae8 ee9395 c0365c 2253b6 27f121 2f8563 69cfef 298c0e
-            16b2af 3e2ed7 8e6d17
+            16b2af 3e2ed7 8e6d17 4f69eb f7f05f
         """,
         "event_release": """
             2f60ec 15353f c21f66 a7602c 814cc8 0d5caf 28d72f 0f6d28 2941ef f079c0 afa5ca 27e147 cef31b 7170c6 be6c2e
@@ -43,7 +43,7 @@ DIGESTS = {
     "0.20.2": {
         "reduce_ring": """
             e5b1f3 532fee d58dd8 080886 9f4c14 6dd3b3 0ec406 277904 ee9395 c0365c a4107e ce7173 2f8563 69cfef 298c0e
-            30c286 50dda8 b4b7c6
+            30c286 50dda8 b4b7c6 ad26ef f7f05f
         """,
         "event_release": """
             3fb3c5 2feba5 a798eb a7602c 814cc8 0d5caf 1b5012 ea7322 3cb54d f079c0 afa5ca 27e147 cef31b 7170c6 be6c2e
@@ -56,7 +56,7 @@ DIGESTS = {
     "0.20.3": {
         "reduce_ring": """
             e5b1f3 532fee d58dd8 080886 9f4c14 6dd3b3 0ec406 277904 ee9395 c0365c a4107e ce7173 2f8563 69cfef 298c0e
-            30c286 50dda8 b4b7c6
+            30c286 50dda8 b4b7c6 ad26ef f7f05f
         """,
         "event_release": """
             3fb3c5 2feba5 a798eb a7602c 814cc8 0d5caf 1b5012 ea7322 3cb54d f079c0 afa5ca 27e147 cef31b 7170c6 be6c2e

@@ -92,6 +92,7 @@ JOBS = {
     "O-allreduce": _overlap_job(["late"], reduce_scatter=False),
     "O-stage1": _overlap_job(["late"], stage=1),
     "O-offload": _overlap_job(["late"], offload_optimizer=OFFLOAD),
+    "O-unpinned": _overlap_job(["late"], offload_optimizer={"device": "cpu"}),
     "O-recompute": _overlap_job(["late"], checkpointing=True),
     "O-reentrant": _path_job(checkpointing=True, reentrant=True),
     "O-fp16": _path_job(dtype=torch.float16, config={"fp16": {"enabled": True, "loss_scale": 1}}),

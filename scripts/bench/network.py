@@ -1,6 +1,7 @@
 """The one link between this rank and its emulated peers: what a collective costs, and whose turn it is."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -45,20 +46,17 @@ class Network:
         self.owed = 0  # reductions still to be late
         self.sent = 0.0  # bytes
         self.collectives = 0
-        self._cycles_per_ms = 0.0
+        self._spin: Callable[[float], None]
         self._idle: torch.cuda.Event  # follows the last collective; a wait sees it as it is when the wait is queued
         self._last_stream: int | None = None
 
-    def calibrate(self) -> None:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        cycles = 200_000_000
-        torch.cuda._sleep(cycles)  # brings the clock up
-        start.record()
-        torch.cuda._sleep(cycles)
-        end.record()
-        end.synchronize()
-        self._cycles_per_ms = cycles / start.elapsed_time(end)
+    def connect(self) -> None:
+        """Call if there is a GPU."""
+        from .spin import spin
+
+        self._spin = spin
         self._idle = torch.cuda.Event()
+        spin(0)
         self._idle.record()
 
     def use(self, link: Link) -> None:
@@ -85,7 +83,7 @@ class Network:
         if stream.cuda_stream != self._last_stream:
             self._last_stream = stream.cuda_stream
             stream.wait_event(self._idle)
-        torch.cuda._sleep(int(ms * self._cycles_per_ms))
+        self._spin(ms)
         self._idle.record(stream)
 
 

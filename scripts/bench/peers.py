@@ -222,6 +222,6 @@ class EmulatedPeers(dist.ProcessGroup):
 def join_emulated_world(ranks: int = 8) -> None:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks))
     if torch.cuda.is_available():
-        network.calibrate()
+        network.connect()
     dist.Backend.register_backend("emulated", EmulatedPeers, devices=["cpu", "cuda"])
     dist.init_process_group("emulated", store=dist.HashStore(), rank=0, world_size=ranks)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-_SPIN_KERNEL = b"at::cuda::(anonymous namespace)::spin_kernel"
+_SPIN_KERNEL = b"emulated_collective"
 
 
 def begin_memory_history() -> None:

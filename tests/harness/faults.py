@@ -50,6 +50,11 @@ def small_pieces():
         yield
 
 
+def with_room():
+    """The tests' models leave none under their peak, and ZeRO-1 sends on trial only where there is some."""
+    return mock.patch.object(mechanism("reduce_ring.trial"), "allocated_bytes", lambda: (0, 2**40))
+
+
 def race_prone():
     """Late collectives on a GPU, and the simulator elsewhere."""
     if get_accelerator().device_name() != "cuda":

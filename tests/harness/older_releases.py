@@ -18,11 +18,8 @@ SKIPS = [
     ("0.18.7", r"read_every_weight-3|hooks_taken_off|gather_after_an_edit", "stock can't gather just after backward"),
     ("0.18.7", r"zero12_has_no_race|fits_where_stock_fits\[oversized", "stock's ZeRO-1/2 has races"),
     ("0.19.6", r"(offload_fp32_sums|fp16_with_fp32_sums)-1", "the ring stands down for ZeRO-1 with fp32 sums"),
-    (
-        "0.19.9",
-        r"(without_its_fence|prevents_the_race)\[(several_producers|rapid_reuse_of_borrowed)",
-        "the backports have this fence",
-    ),
+    ("0.18.7", r"keeps_changing.*offload|two_last_backwards", "stock's offload drops all but a step's first and last"),
+    ("0.18.7", r"\[muon-", "the fix stands down for Muon"),
 ]
 
 

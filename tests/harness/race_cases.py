@@ -57,7 +57,7 @@ RACE_CASES = {
         _ring(2, ONE_BLOCK, 100), {**DEEP, "hook_stall_ms": 60}, lambda: without_fence("wait_stream", "wire.reduce")
     ),
     "offloaded_before_it_is_reduced": RaceCase(
-        _ring(2, {**ONE_BLOCK, "offload_optimizer": {"device": "cpu"}}, 100),
+        _ring(2, {**ONE_BLOCK, "offload_optimizer": {"device": "cpu"}}, 0),
         DEEP,
         lambda: without_fence("wait_event", "host_copies._copy_after"),
         REDUCTIONS,

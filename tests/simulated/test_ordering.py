@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from harness import DistributedTest
+from harness.faults import with_room
 from harness.models import WIDTH, Experts
 from harness.race_cases import DEEP, ONE_BLOCK, SLOT_BYTES
 from harness.training import (
@@ -31,7 +32,7 @@ def is_reduction(operation):
 
 def traced_micro_batch(config, model=DEEP, warm_up=2):
     """The operations of a forward and backward after warm-up, and the device-wide syncs in them."""
-    with simulate("late") as device, engine_for(config, model) as engine:
+    with simulate("late") as device, with_room(), engine_for(config, model) as engine:
         *earlier_batches, batch = batches(warm_up + 1, engine.get_data_types()[0])
         for earlier in earlier_batches:
             forward_backward(engine, earlier)
@@ -73,8 +74,9 @@ class TestRing(DistributedTest):
         assert counts == [min(block, most) for block in range(BLOCKS)]
 
     def test_oversized_gradients_count(self):
-        counts = reductions_in_flight(traced_micro_batch(ring(2, 3, {"reduce_bucket_size": LAYER}))[0])
-        assert max(counts) == 6  # two weights to a block
+        config = {**ring(2, 3, {"reduce_bucket_size": LAYER // 2}), "gradient_accumulation_steps": 2}
+        counts = reductions_in_flight(traced_micro_batch(config, warm_up=3)[0])  # an owner keeps those of the first
+        assert max(counts) == 6, counts  # two weights to a block
 
     @pytest.mark.parametrize("bucket", [LAYER, LAYER // 2], ids=["slots", "oversized"])
     def test_fits_where_stock_fits(self, bucket):

@@ -13,7 +13,7 @@ import torch
 from torch.nn.modules import module as every_module
 from torch.utils._pytree import tree_leaves
 
-from .c10d import distributed_c10d
+from .c10d import distributed_c10d, has_real_peers
 
 # Autograd tells nobody whether, or which, backward is running. Outside one this is -1.
 backward_id = torch._C._current_graph_task_id
@@ -30,7 +30,7 @@ is_profiling = torch.autograd._profiler_enabled
 # The count of writes to a tensor, which torch lets us raise but not read.
 version_of = operator.attrgetter("_version")
 # One kernel for a list of tensors.
-add_each, copy_each = torch._foreach_add_, torch._foreach_copy_
+add_each, copy_each, norm_of_each = torch._foreach_add_, torch._foreach_copy_, torch._foreach_norm
 # How a subclass gets to run an operation that it has intercepted, and finds its operands.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 leaves_of: Callable[[Any], list[Any]] = tree_leaves
@@ -49,6 +49,12 @@ def current_stream_key() -> object:
 def default_store() -> Any:
     """A script that let torch make the store has no reference to it."""
     return distributed_c10d._get_default_store()
+
+
+def count_collectives() -> int:
+    """That this rank has made, in any process group. Nothing public sees a call that another library makes."""
+    groups = distributed_c10d._world.pg_map if has_real_peers() else ()
+    return sum(group._get_sequence_number_for_group() for group in groups)
 
 
 def count_views(tensor: torch.Tensor) -> int:

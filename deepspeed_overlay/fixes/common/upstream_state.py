@@ -14,6 +14,10 @@ def at_boundary(optimizer: Any) -> bool:
     return bool(optimizer.is_gradient_accumulation_boundary())
 
 
+def mark_boundary(optimizer: Any, is_last: bool) -> None:
+    optimizer.set_gradient_accumulation_boundary(is_last)
+
+
 def knows_boundaries(engine: Any) -> bool:
     """Otherwise any backward may turn out to be the last."""
     return bool(getattr(engine._config, "managed_gradient_accumulation", True))

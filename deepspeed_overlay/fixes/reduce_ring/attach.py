@@ -24,6 +24,7 @@ from .reduction import RingReduction
 from .sender import Sender, census_size
 from .sums import Sums
 from .tail import Tail, TailWatch, WholeTail
+from .trial import Trial
 from .weight_stream import WeightStream
 from .wire import Wire
 
@@ -105,8 +106,10 @@ def _attach_reduction(engine: Any, optimizer: Any, weights: list[Weight], overla
     consensus = Consensus(optimizer.dp_process_group)
     sender = Sender(weights, wire, consensus, min(stock_bucket_bytes, enough_bytes), stock_bucket_bytes)
     hooks = HookWatch(engine, optimizer, consensus)
-    on_trial = overlaps and not optimizer.partition_gradients and not optimizer.overlap_comm
-    optimizer.ring_reduction = RingReduction(engine, optimizer, weights, sender, wire, sums, hooks, tail, on_trial)
+    trial = None
+    if overlaps and not optimizer.partition_gradients and not optimizer.overlap_comm:
+        trial = Trial(engine, sum(weight.param.nbytes for weight in weights if weight.own), sender.bucket_bytes)
+    optimizer.ring_reduction = RingReduction(engine, optimizer, weights, sender, wire, sums, hooks, tail, trial)
     return in_flight
 
 

@@ -29,7 +29,7 @@ class Averaging:
         flat = gradient.detach().reshape(-1)
         if self._casts_first and flat.dtype is not dtype:
             flat = flat.to(dtype)
-            return self._scale(flat, self._by, out=flat)  # type: ignore[no-any-return]
+            return self._scale(flat, self._by, out=flat)
         try:
             term: torch.Tensor = self._scale(flat, self._by)
         except torch_private.OutOfMemoryError:

@@ -28,7 +28,7 @@ class InSight:
         self._take, self._send = take, send
         self._left: dict[torch.dtype, list[tuple[Weight, Stream]]] = defaultdict(list)  # with their producers
         self._numel: Counter[torch.dtype] = Counter()
-        self._scratch = torch.empty(0)
+        self._scratch: torch.Tensor | None = None
 
     def add(self, weight: Weight) -> None:
         if self._sums.apart is None:
@@ -48,7 +48,7 @@ class InSight:
     def end_backward(self) -> None:
         """Call once all has been reduced."""
         self._sums.join()
-        self._scratch = torch.empty(0)
+        self._scratch = None
 
     def _take_all(self, dtype: torch.dtype) -> list[Weight]:
         left, current = self._left.pop(dtype), current_stream()
@@ -68,6 +68,6 @@ class InSight:
             if self._sums.apart and weight in self._sums.apart:
                 weight.param.grad = self._sums.apart[weight].view(weight.param.shape)
             elif not optimizer.partition_gradients:  # stock leaves a view of a bucket that it fills again
-                if len(self._scratch) < weight.numel:
+                if self._scratch is None or len(self._scratch) < weight.numel:
                     self._scratch = weight.param.new_zeros(weight.numel)
                 weight.param.grad = self._scratch[: weight.numel].view(weight.param.shape)

@@ -6,11 +6,6 @@
 Note [Tail]
     Between the micro-batches of a ZeRO-2 step nothing reads the running sum. So the last reductions, and the census
     after them, run under the next forward. Wherever a reader could see a gradient, backward ends by waiting for them.
-
-Note [Sent on trial]
-    Without ``overlap_comm``, ZeRO-1 reads the gradients only when backward has ended. Until then a script may add to
-    one, or drop them all and try again. So we send copies, and leave the gradients alone. If one has changed on any
-    rank by the end, all ranks send them afresh, and don't send early again.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,13 +13,15 @@ from typing import Any
 
 import torch
 
-from ..common import torch_private, upstream_state
+from ..common import upstream_state
+from ..common.engine_log import report
 from ..common.hook_watch import HookWatch
 from .buckets import Weight
 from .in_sight import InSight
 from .sender import Sender
 from .sums import Sums
 from .tail import Tail
+from .trial import Trial
 from .wire import Wire
 
 
@@ -39,7 +36,7 @@ class RingReduction:
         sums: Sums,
         hooks: HookWatch,
         tail: Tail | None,
-        on_trial: bool,
+        trial: Trial | None,
     ) -> None:
         self.hooks = hooks
         self._engine = engine
@@ -51,31 +48,31 @@ class RingReduction:
         self._tail = tail
         self._takes_in_backward = bool(optimizer.partition_gradients or optimizer.overlap_comm)
         self._in_sight = InSight(optimizer, sums, self._take, sender.send_all)
-        self._arrived: dict[Weight, int] = {}  # in this backward, with the gradient's version
-        self._on_trial = on_trial  # Note [Sent on trial]
-        self._spoiled = self._forward_ran = False
+        self._arrived: set[Weight] = set()  # in this backward
+        self._trial = trial
 
     @torch.compiler.disable
     def begin_forward(self) -> None:
-        self._forward_ran |= torch.is_grad_enabled()
         self.hooks.begin_forward()
+        if self._trial is not None:
+            self._trial.begin_forward()
 
     def glimpse(self, param: Any) -> None:
-        """Call with every gradient. Another engine may share the model, and have run this backward."""
-        if self._on_trial and self._forward_ran and upstream_state.at_boundary(self._optimizer):
-            reduces = self._engine.enable_backward_allreduce and not self._engine.inside_no_sync_ctxt
-            if reduces and (weight := self._if_ready(param)) is not None:
-                if self._is_watched():
-                    self._spoiled |= bool(self._arrived)
-                elif weight not in self._arrived:
-                    self._send(weight)
-                else:
-                    self._spoiled = True
+        """Call with every gradient. See Note [Sent on trial]."""
+        trial = self._trial
+        if trial is not None and (weight := self._if_ready(param)) is not None and trial.may_send(weight):
+            if self._is_watched():
+                trial.note_hooks()
+            else:
+                trial.note_sent(weight)
+                self._send(weight)
 
     def add(self, param: Any) -> None:
         """Call where DeepSpeed would put the gradient in a bucket."""
-        if (weight := self._if_ready(param)) is None or (self._on_trial and weight in self._arrived):
+        if self._trial is not None or (weight := self._if_ready(param)) is None:
             return
+        if not self._arrived and self._optimizer.cpu_offload:  # the engine tells it only once backward reaches it
+            upstream_state.mark_boundary(self._optimizer, self._engine.is_gradient_accumulation_boundary())
         if weight in self._arrived:
             raise AssertionError(
                 f"The gradient of {self._optimizer.param_names.get(param, 'a weight')} has already been reduced in "
@@ -83,7 +80,7 @@ class RingReduction:
                 "a backward that raised."
             )
         if self._is_watched() and self._takes_in_backward:
-            self._arrived[weight] = 0
+            self._arrived.add(weight)
             self._in_sight.add(weight)
         else:
             self._send(weight)
@@ -92,9 +89,10 @@ class RingReduction:
         """``epilogue`` is DeepSpeed's, which adds the reduced gradients to its own sums. See Note [Tail]."""
         optimizer = self._optimizer
         optimizer.setup_buckets()  # it counts the backwards, and this one may have reached no weight
+        failed = self._trial is not None and self._trial.has_failed()
         if not self._arrived:
             self._is_watched()
-        self._close()
+        self._close(failed)
         if not _sum_is_private(optimizer):
             self._finish(epilogue)
             return
@@ -118,7 +116,7 @@ class RingReduction:
     def _is_watched(self) -> bool:
         """Whether the script's hooks may look at gradients. Each rank asks in each backward, before it sends."""
         self._sender.settle()
-        if not (self._takes_in_backward or self._on_trial):
+        if not self._takes_in_backward and self._trial is None:
             return False
         watched = self.hooks.gradient_arrived(self._sender.position)
         if watched and self._takes_in_backward:
@@ -131,31 +129,29 @@ class RingReduction:
 
     def _take(self, weight: Weight) -> None:
         gradient = self._optimizer.get_gradient_for_reduction(weight.param)
-        self._arrived[weight] = -1 if gradient is None else torch_private.version_of(gradient)
+        self._arrived.add(weight)
         if gradient is not None:  # else a hook has dropped it
-            self._sender.put(weight, self._wire.piece_of(weight, gradient, may_overwrite=not self._on_trial))
-        if not self._on_trial:
+            self._sender.put(weight, self._wire.piece_of(weight, gradient, may_overwrite=self._trial is None))
+        if self._trial is None:
             self._optimizer.clear_grad_attribute(weight.param)
 
-    def _close(self) -> None:
+    def _close(self, trial_failed: bool = False) -> None:
         self._in_sight.take_the_rest()
-        if not self._optimizer.partition_gradients:  # some may be from earlier micro-batches alone
-            for weight in self._weights.values():
-                if weight not in self._arrived and self._if_ready(weight.param) is not None:
-                    self._send(weight)
-        self._sender.close(objects=self._on_trial and (self._spoiled or any(map(self._has_changed, self._arrived))))
+        # Some gradients are from earlier micro-batches alone, or were set by the script.
+        for weight in (*(self._trial.order if self._trial else ()), *self._weights.values()):
+            if weight not in self._arrived and self._if_ready(weight.param) is not None:
+                self._send(weight)
+        self._sender.close(objects=trial_failed)
         self._arrived.clear()
-        self._forward_ran = False
-
-    def _has_changed(self, weight: Weight) -> bool:
-        gradient = weight.param.grad
-        return gradient is None or torch_private.version_of(gradient) != self._arrived[weight]
 
     def _settle(self) -> None:
         if self._sender.settle():  # Note [Sent on trial]
+            report(
+                self._engine, "reduces after backward, as stock does: sooner could change this job's result or peak"
+            )
             self._wire.drain()
             self._sums.discard()
-            self._on_trial = False
+            self._trial = None
             self._close()
             self._sender.settle()
         self._wire.drain()
@@ -163,12 +159,10 @@ class RingReduction:
 
     def _finish(self, epilogue: Callable[[], None]) -> None:
         self._settle()
-        if self._takes_in_backward or self._on_trial:
+        if self._takes_in_backward or self._trial is not None:
             self.hooks.poll()
         self._sums.hand_over()
         epilogue()
-        for weight in self._weights.values() if self._optimizer.use_grad_accum_attribute else ():
-            weight.param.grad_accum = None  # or a further backward would send the sum again
         self._optimizer._wait_for_offload_copies()  # safe_get_full_grad reads them from the host
 
 

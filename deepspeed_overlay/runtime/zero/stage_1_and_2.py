@@ -8,6 +8,7 @@ from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 
 from ...fixes.common.hook_watch import run_last
+from ...fixes.reduce_ring.update import flat_master_gradient, norms_in_place_of, overflowed
 from ...seams import Stock, around, declared, replace_global, unset_by_default
 
 unset_by_default(Optimizer, "ring_reduction")
@@ -94,6 +95,26 @@ def finalize_gradient_accumulation_boundary(stock: Stock, self: Any) -> None:
     if self.ring_reduction is not None:
         self.ring_reduction.end_accumulation(lambda: _add_to_own_sums(self))
     stock(self)
+
+
+@around(Optimizer, "has_overflow_partitioned_grads_serial")
+def has_overflow(stock: Stock, self: Any) -> Any:
+    return stock(self) if self.ring_reduction is None else overflowed(self)
+
+
+@around(Optimizer, "get_grad_norm_direct")
+def get_grad_norm_direct(
+    stock: Stock, self: Any, gradients: Any, params: Any, norm_type: float = 2, *args: Any, **kwargs: Any
+) -> Any:
+    if self.ring_reduction is not None and norm_type == 2:
+        gradients = norms_in_place_of(gradients)
+    return stock(self, gradients, params, norm_type, *args, **kwargs)
+
+
+@around(Optimizer, "_get_preflattened_grad_partition")
+def _get_preflattened_grad_partition(stock: Stock, self: Any, group_idx: int) -> Any:
+    flat = stock(self, group_idx)
+    return flat_master_gradient(self, group_idx) if flat is None and self.ring_reduction is not None else flat
 
 
 @around(Optimizer, "step")

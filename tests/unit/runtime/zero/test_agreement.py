@@ -92,7 +92,7 @@ class TestAgreement(DistributedTest):
                     assert refusal(make_config(3, overlay={"prefetch_budget": budget})) is None
 
     def test_a_stock_rank_is_welcome_where_the_collectives_are_stock(self):
-        config = make_config(2, {"overlap_comm": False, "reduce_scatter": False})
+        config = make_config(2, overlay={"reduce_ring": False})
         with fresh_job([1]):
             run = train(config)
         assert_same(run, train(config))

@@ -13,12 +13,16 @@ from harness.training import batches, engine_for, forward_backward, make_config,
 
 
 def kernels_run_past_the_next_launch(config, model, trace_file):
-    """On rank 0: compute kernels queued after the second bucket's collective that end while the first is resident."""
+    """Compute kernels queued after the second bucket's collective that end while the first is resident.
+
+    On rank 1, which owns the first buckets. A small one can leave a rank before its owner is there.
+    """
     with engine_for(config, model) as engine:
-        warm_up, batch = batches(2)
-        forward_backward(engine, warm_up)  # loading a kernel for the first time can wait for the device
-        engine.step()
-        if dist.get_rank() != 0:
+        *warm_ups, batch = batches(3)
+        for warm_up in warm_ups:  # loading a kernel for the first time can wait for the device
+            forward_backward(engine, warm_up)
+            engine.step()
+        if dist.get_rank() == 0:
             dist.barrier()
             time.sleep(1)
             forward_backward(engine, batch)
@@ -52,14 +56,13 @@ class TestOverlap(DistributedTest):
 
     @pytest.mark.parametrize(("stage", "compiles"), [(1, False), (2, False), (2, True)])
     def test_compute_runs_under_a_late_collective(self, stage, compiles, tmp_path):
-        # A small slice can leave for its owner before that rank is there, and this model has no room under its peak.
-        zero, overlay = {**ONE_BLOCK, "reduce_scatter": False}, {"reduce_budget": "1GB"}
-        config = make_config(stage, zero, overlay, gradient_accumulation_steps=1)
+        roomy = {"reduce_budget": "1GB"}  # this model has no room under its peak
+        config = make_config(stage, ONE_BLOCK, roomy, gradient_accumulation_steps=1)
         model = compiled if compiles else DEEP
         with torch.compiler.set_stance("default"):
             fixed = kernels_run_past_the_next_launch(config, model, tmp_path / "fixed.json")
             stock = kernels_run_past_the_next_launch(on_stock(config), model, tmp_path / "stock.json")
         torch.compiler.reset()
-        if dist.get_rank() == 0:
+        if dist.get_rank() == 1:
             assert len(fixed) >= 5, f"only {len(fixed)} of the blocks ran backward under the late collective"
             assert not stock, "stock overlaps too, so this test no longer shows anything"

@@ -10,7 +10,7 @@ import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
 from harness import DistributedTest
-from harness.faults import race_prone
+from harness.faults import race_prone, with_room
 from harness.models import WIDTH, Stack
 from harness.subject import mechanism
 from harness.training import LAYER, assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
@@ -84,7 +84,7 @@ def plain_torch(route, steps, accumulation):
 
 
 def assert_as_plain_torch(config, route, micro_step=None):
-    with race_prone():
+    with race_prone(), with_room():
         run = train({**config, "gradient_clipping": 0}, Routed, 3, micro_step or following(route), expect_fix=True)
     expected = plain_torch(route, 3, config["gradient_accumulation_steps"])
     torch.testing.assert_close(run.weights, expected, rtol=1e-4, atol=1e-6)
@@ -148,7 +148,11 @@ class TestRanksThatAgree(DistributedTest):
             return random.Random(micro_batch).sample(EVERY_BLOCK, BLOCKS)
 
         config = {**CONFIGS[config], "gradient_accumulation_steps": 3}
-        with race_prone(), mock.patch.object(mechanism("reduce_ring.sender"), "_STRAY_BYTES", stray_bytes):
+        with (
+            race_prone(),
+            with_room(),
+            mock.patch.object(mechanism("reduce_ring.sender"), "_STRAY_BYTES", stray_bytes),
+        ):
             run = train(config, Routed, 2, following(route))
         assert_same(run, train(on_stock(config, overlap_comm=False), Routed, 2, following(route)))
 
@@ -168,10 +172,63 @@ class TestRanksThatAgree(DistributedTest):
             assert [backward([0])[0] for _ in range(9)] == [3 * block] * 8 + [block]
 
 
+class WithHead(Stack):
+    """The script applies the head, so its gradient comes before the engine learns of the backward."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+def through_the_head(engine, batch):
+    loss = engine.module.head(engine(batch)).square().mean()
+    engine.backward(loss)
+    return loss
+
+
+def two_orders(engine, batch):
+    for backward in range(2):
+        engine.module.route = random.Random(2 * engine.micro_steps + backward).sample(EVERY_BLOCK, BLOCKS)
+        loss = forward_backward(engine, batch)
+    return loss
+
+
+def set_by_hand(engine, batch):
+    loss, weight = engine(batch), engine.module.blocks[3].up.weight
+    weight.grad = weight.detach().clone()
+    engine.backward(loss)
+    return loss
+
+
+OFFLOADED = make_config(2, {"offload_optimizer": OFFLOAD, "overlap_comm": False, "reduce_bucket_size": LAYER + WIDTH})
+ODD_GRADIENTS = {
+    "before_the_engines_hook": (OFFLOADED, WithHead, through_the_head),
+    "strays_in_two_last_backwards": (OFFLOADED, Routed, two_orders),
+    "set_by_hand": (CONFIGS["zero2"], {"skipped": [3]}, set_by_hand),
+}
+
+
+class TestOddGradients(DistributedTest):
+    world_size = 2
+
+    @pytest.mark.parametrize("name", ODD_GRADIENTS)
+    def test_stocks_bits(self, name):
+        config, model, micro_step = ODD_GRADIENTS[name]
+        with race_prone():
+            run = train(config, model, 3, micro_step)
+        assert_same(run, train(on_stock(config, overlap_comm=False), model, 3, micro_step))
+
+
 class SharedBetweenCheckpoints(Stack):
     def forward(self, x):
         x = x.clone().requires_grad_()
-        for block in (*self.blocks, self.blocks[0]):
+        self.calls = getattr(self, "calls", 0) + 1
+        for block in (*self.blocks, self.blocks[0]) if self.calls > 2 else self.blocks:
             x = checkpoint(block, x, use_reentrant=True)
         return x.square().mean()
 
@@ -203,7 +260,37 @@ def edit_before_reducing(engine, batch):
     return loss
 
 
+def drop_a_micro_batch(engine, batch):
+    loss = through_the_head(engine, batch)
+    if engine.micro_steps == 2:
+        engine.zero_grad()
+    return loss
+
+
+def replace_from_a_node(engine, batch):
+    if engine.micro_steps == 2:
+        weight = engine.module.blocks[2].up.weight
+        engine.node = weight.view_as(weight).grad_fn.next_functions[0][0]
+        engine.node.register_hook(lambda *_: setattr(weight, "grad", weight.grad.clamp(-1e-3, 1e-3).add_(0)))
+    return forward_backward(engine, batch)
+
+
+class Communicates(Routed):
+    """Its backward has a collective, and each rank reaches that after another number of gradients."""
+
+    def forward(self, x):
+        total = torch.ones(1, device=x.device)
+        x = mechanism("common.backward_marks").mark(self.blocks[0](x), lambda: dist.all_reduce(total))
+        return super().forward(x)
+
+
 TRIALS = {
+    "micro_batch_dropped": (WithHead, drop_a_micro_batch),
+    "replaced_unseen": (None, replace_from_a_node),
+    "collective_in_backward": (
+        Communicates,
+        following(lambda rank, micro_batch: [1, 2, 3, 4][: 4 - 3 * ((rank + micro_batch) % 2)]),
+    ),
     "gradient_comes_twice": (SharedBetweenCheckpoints, forward_backward),
     "retried": (None, fail_and_retry(drop=False)),
     "dropped_and_retried": (None, fail_and_retry(drop=True)),
@@ -221,14 +308,40 @@ class TestZero1WithOverlapUnset(DistributedTest):
     def test_stocks_bits(self, name):
         model, micro_step = TRIALS[name]
         config = CONFIGS["zero1_unset"]
-        with race_prone():
+        with race_prone(), with_room():
             run = train(config, model, 3, micro_step)
         assert_same(run, train(on_stock(config), model, 3, micro_step))
 
+    @pytest.mark.parametrize("room", [True, False])
+    def test_the_second_step_sends_under_backward_if_there_is_room(self, room):
+        def forward(x):
+            x = mechanism("common.backward_marks").mark(x.clone().requires_grad_(), lambda: early.append(count()[0]))
+            return Stack.forward(model, x)
+
+        memory = mock.patch.object(mechanism("reduce_ring.trial"), "allocated_bytes")
+        config, early, falling = (
+            {**CONFIGS["zero1_unset"], "gradient_accumulation_steps": 1},
+            [],
+            iter(range(10**8, 0, -(10**5))),
+        )
+        with race_prone(), calls_counted() as count, memory as allocated, engine_for(config) as engine:
+            allocated.side_effect = lambda: (next(falling), 10**8 * (1 + room))
+            model, engine.module.forward = engine.module, forward
+            for batch in batches(2):
+                forward_backward(engine, batch)
+                engine.step()
+                count()
+        assert list(map(bool, early)) == [False, room]
+
     def test_an_engine_that_shares_the_model_sends_nothing(self):
         config = {**CONFIGS["zero1_unset"], "gradient_accumulation_steps": 1}
-        with race_prone(), engine_for(config) as first, engine_for(copy.deepcopy(config), lambda: first.module) as new:
-            for engine in (first, new):
+        with (
+            race_prone(),
+            with_room(),
+            engine_for(config) as first,
+            engine_for(copy.deepcopy(config), lambda: first.module) as new,
+        ):
+            for engine in (first, first, new):
                 with calls_counted() as count:
                     forward_backward(engine, batches(1)[0])
                     engine.step()
