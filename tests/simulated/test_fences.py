@@ -143,7 +143,8 @@ class TestFences(DistributedTest):
         config = make_config(2, {"reduce_bucket_size": LAYER // 2, "overlap_comm": overlap}, {"reduce_budget": "1GB"})
         with simulate(), engine_for(config, SMALL) as engine:
             blocks, norms = engine.module.blocks, []
-            reduced = blocks[2].down.weight  # the last rank owns it, and so still has its gradient
+            # The last rank owns these, and so still has their gradients. Overlap leaves the newest bucket in flight.
+            reduced = blocks[2].down.weight if overlap else blocks[1].down.weight
             blocks[1].register_full_backward_hook(
                 lambda *_: norms.append(reduced.grad is not None and reduced.grad.norm())
             )

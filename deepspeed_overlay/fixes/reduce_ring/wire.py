@@ -87,9 +87,7 @@ class Wire:
 
     @labelled("wait_for_reductions")
     def drain(self) -> None:
-        """Waits on the host, since any stream may read the sums from now on."""
-        if self._stream is not None:
-            self._stream.synchronize()
+        """Waits on the host for all that is in flight, since any stream may read the sums from now on."""
         if self._in_flight is not None:
             self._in_flight.end_step()
 
