@@ -63,7 +63,7 @@ def _backward_prologue(stock: Stock, self: Any) -> None:
 @around(DeepSpeedEngine, "forward")
 def forward(stock: Stock, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     begin_ring_forward(self.optimizer)
-    begin_zero3_forward(self.optimizer)
+    begin_zero3_forward(self)
     return stock(self, *args, **kwargs)
 
 

@@ -7,13 +7,15 @@ time, and the calls are those of the full model. A CPU has no streams or events,
 import argparse
 import contextlib
 import dataclasses
+import functools
 import gc
+import importlib
 import multiprocessing
 import os
+import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
@@ -27,6 +29,7 @@ from .rivals import with_fsdp2
 from .systems import Trainer, build_model, with_deepspeed
 
 SYSTEMS = ("unsharded", "stock", "overlay", "fsdp2")
+_TURNS = 25
 _NARROWER = 64
 _SHAPE = SHAPES["7b"] | {
     key: SHAPES["7b"][key] // _NARROWER for key in ("hidden_size", "intermediate_size", "vocab_size")
@@ -38,7 +41,8 @@ _BYTE_CONSTANTS = {
 }
 
 
-def micro_batch_of(name: str, system: str, stack: contextlib.ExitStack) -> Callable[[], float]:
+@functools.cache
+def micro_batch_of(name: str, system: str) -> Callable[[], float]:
     """Returns a function that runs one, and gives the seconds of its forward and backward."""
     os.environ["DS_OVERLAY"] = "0" if system == "stock" else "1"
     torch.set_num_threads(1)
@@ -53,12 +57,10 @@ def micro_batch_of(name: str, system: str, stack: contextlib.ExitStack) -> Calla
     elif system == "fsdp2":
         trainer = with_fsdp2(job, model, "cpu")
     else:
-        import deepspeed  # noqa: F401 (before the fixes, which it imports)
-
-        for module, constant in _BYTE_CONSTANTS.items():
-            place = f"deepspeed_overlay.fixes.event_release.{module}"
-            full_size = getattr(__import__(place, fromlist=[constant]), constant)
-            stack.enter_context(mock.patch(f"{place}.{constant}", 2 * full_size // _NARROWER**2))  # 2 for fp32
+        importlib.import_module("deepspeed")  # before the fixes, which it imports
+        for file, constant in _BYTE_CONSTANTS.items():
+            constants = vars(importlib.import_module(f"deepspeed_overlay.fixes.event_release.{file}"))
+            constants[constant] = 2 * constants[constant] // _NARROWER**2  # 2 for fp32
         trainer = with_deepspeed(job, model, {})
     tokens = torch.zeros(1, 4, dtype=torch.int64)
 
@@ -69,19 +71,30 @@ def micro_batch_of(name: str, system: str, stack: contextlib.ExitStack) -> Calla
         trainer.step()
         return seconds
 
+    for _ in range(4):
+        micro_batch()
+    gc.collect()
+    gc.freeze()
     return micro_batch
 
 
-def measure(name: str, system: str) -> str:
+def run_one(name: str, system: str) -> tuple[float, int]:
+    """Milliseconds per layer, and collectives."""
+    micro_batch = micro_batch_of(name, system)
+    network.use(network.link)
+    return micro_batch() * 1e3 / _SHAPE["num_hidden_layers"], network.collectives
+
+
+def measure(name: str, systems: list[str]) -> list[str]:
+    """The systems take turns, each in its own process, since a machine's speed drifts."""
     with contextlib.ExitStack() as stack:
-        micro_batch = micro_batch_of(name, system, stack)
-        for _ in range(4):
-            micro_batch()
-        gc.collect()
-        gc.freeze()
-        network.use(network.link)
-        seconds = min(micro_batch() for _ in range(12))
-    return f"{name:<5}{system:<11}{seconds * 1e3 / _SHAPE['num_hidden_layers']:14.2f}{network.collectives / 12:13.0f}"
+        fork = multiprocessing.get_context("fork")
+        processes = {system: stack.enter_context(ProcessPoolExecutor(1, fork)) for system in systems}
+        turns = [[processes[s].submit(run_one, name, s).result() for s in systems] for _ in range(_TURNS)]
+    return [
+        f"{name:<5}{system:<11}{statistics.median(ms for ms, _ in own):14.2f}{min(count for _, count in own):13}"
+        for system, own in zip(systems, zip(*turns, strict=True), strict=True)
+    ]
 
 
 def main() -> None:
@@ -89,12 +102,8 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=["L", "M3", "M4"], default=["L", "M3", "M4"])
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     args = parser.parse_args()
-    rows = []
-    for name in args.jobs:
-        for system in args.systems:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                rows.append(process.submit(measure, name, system).result())
-    print(f"\nCPU, torch {torch.__version__}, rank 0 of 8 with emulated peers. The best of 12 micro-batches.")
+    rows = [row for name in args.jobs for row in measure(name, args.systems)]
+    print(f"\nCPU, torch {torch.__version__}, rank 0 of 8 with emulated peers. Median of {_TURNS} micro-batches.")
     print(f"{'job':<5}{'system':<11}{'ms per layer':>14}{'collectives':>13}", *rows, sep="\n")
 
 

@@ -15,8 +15,8 @@ from .network import FREE, network
 from .peers import join_emulated_world
 from .recording import begin_memory_history, record
 from .rivals import RIVALS
-from .systems import build_model, with_deepspeed
-from .timing import Passes, WholeSteps, gigabytes
+from .systems import Trainer, build_model, with_deepspeed
+from .timing import Generations, Passes, WholeSteps, gigabytes
 
 Row = dict[str, Any]
 Family = dict[str, Job]  # jobs that share an engine, since they differ only in accumulation
@@ -38,6 +38,7 @@ class Series:
     overlay_block: dict[str, Any]
     patched_tree: Path | None
     recordings: Path | None
+    budgets: list[float]  # GB, each in turn, after a run with none
 
 
 def measure(series: Series, report: Callable[[Row | None], None]) -> None:
@@ -63,23 +64,36 @@ def measure(series: Series, report: Callable[[Row | None], None]) -> None:
 def _measure_family(series: Series, family: Family, report: Callable[[Row], None]) -> None:
     first, shape = next(iter(family.values())), SHAPES[series.shape]
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    budgets = series.budgets if series.system in ("overlay", "patches") and first.zero["stage"] == 3 else []
     network.use(FREE)
     model = build_model(first, shape, device)
     if series.system in RIVALS:
         trainer = RIVALS[series.system](first, model, device)
     else:
-        trainer = with_deepspeed(first, model, series.overlay_block)
+        trainer = with_deepspeed(first, model, series.overlay_block | ({"memory_budget": 0} if budgets else {}))
     tokens = torch.randint(shape["vocab_size"], first.batch, device=device)
     gc.collect()
     torch.cuda.empty_cache()
     for name, job in family.items():
         if warm := job is not first:
             trainer.set_accumulation(job.accumulation)
-        timer = WholeSteps(job, trainer, tokens, warm) if job.whole_step else Passes(job, trainer, tokens)
         steps = series.steps or job.steps
-        for figures in timer.rows(series.links or job.links, steps):
-            report({"job": name, "system": series.system, "ranks": series.ranks, "steps": steps} | figures)
-            if series.recordings:
-                stem = series.recordings / f"{name}_{figures['link']}_{series.system}"
-                record(*timer.recorded, stem, "GatherOrScatter" if job.zero["stage"] == 3 else "AllReduce")
+        for budget in (0, *budgets):
+            if budgets:
+                trainer.set_budget(int(budget * 1e9))
+            timer = _timer(job, trainer, tokens, warm or budget > 0)
+            for figures in timer.rows(series.links or job.links, steps):
+                report(
+                    {"job": name, "system": series.system, "ranks": series.ranks, "steps": steps, "budget": budget}
+                    | figures
+                )
+                if series.recordings:
+                    stem = series.recordings / f"{name}_{figures['link']}_{series.system}"
+                    record(*timer.recorded, stem, "GatherOrScatter" if job.zero["stage"] == 3 else "AllReduce")
     trainer.close()
+
+
+def _timer(job: Job, trainer: Trainer, tokens: torch.Tensor, warm: bool) -> Generations | WholeSteps | Passes:
+    if job.generates:
+        return Generations(job, trainer, tokens)
+    return WholeSteps(job, trainer, tokens, warm) if job.whole_step else Passes(job, trainer, tokens)

@@ -149,6 +149,8 @@ RIVALS: dict[str, Callable[[Job, Any, str], Trainer]] = {
 
 
 def can_run(rival: str, name: str, job: Job) -> bool:
+    if job.generates:
+        return False
     if job.whole_step:
         return rival in ("fsdp2", "fsdp2-kept") or (rival == "megatron" and not job.lora_rank)
     return name in {"fsdp2": ("M1", "M3", "M4"), "ddp": ("O",)}.get(rival, ())

@@ -24,7 +24,7 @@ GIGABYTE_COLUMNS = ("resident", "above", "peak", "first", "reserved", "sent")
 HEADER = (
     f"{'job':<13}{'link':<6}{'system':<11}{'ms':>7}{'range':>12}"
     + "".join(f"{column:>9}" for column in GIGABYTE_COLUMNS)
-    + f"{'collectives':>13}"
+    + f"{'collectives':>13}{'budget':>8}"
 )
 
 
@@ -40,6 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--shape", choices=SHAPES, default="7b")
     parser.add_argument("--zero", type=json.loads, default={}, metavar="JSON", help="more of zero_optimization")
     parser.add_argument("--zero-overlay", type=json.loads, default={}, metavar="JSON", help="the zero_overlay block")
+    parser.add_argument("--budgets", nargs="+", type=float, default=[], metavar="GB", help="also each memory_budget")
     parser.add_argument("--patched-tree", type=Path, help="for the system patches: made by `patches checkout`")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     parser.add_argument("--record", type=Path, metavar="FOLDER", help="also save a trace and a snapshot of each row")
@@ -63,7 +64,7 @@ def format_row(row: Row) -> str:
     spread = f"{row['fastest']:.0f}-{row['slowest']:.0f}"
     gigabytes = "".join(f"{row[column]:9.2f}" for column in GIGABYTE_COLUMNS)
     names = f"{row['job']:<13}{row['link']:<6}{row['system']:<11}"
-    return f"{names}{row['ms']:7.0f}{spread:>12}{gigabytes}{row['collectives']:13.0f}"
+    return f"{names}{row['ms']:7.0f}{spread:>12}{gigabytes}{row['collectives']:13.0f}{row['budget'] or '':>8}"
 
 
 def jobs_of(system: str, args: argparse.Namespace) -> dict[str, Job]:
@@ -93,7 +94,7 @@ def plan(args: argparse.Namespace) -> Iterator[Series]:
         for system in args.systems:
             jobs = {name: job for name, job in jobs_of(system, args).items() if (job.zero["stage"] == 3) == stage3}
             if jobs:
-                yield Series(families_of(jobs), stage3, system, *shared)
+                yield Series(families_of(jobs), stage3, system, *shared, args.budgets)
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ class Trainer(NamedTuple):
     step: Callable[[], Any]
     close: Callable[[], Any] = lambda: None
     set_accumulation: Callable[[int], Any] = lambda _: None  # between steps
+    set_budget: Callable[[int], Any] = lambda _: None  # of an engine that has one
     check: Callable[[], Any] = lambda: None  # raises if training has gone wrong
 
 
@@ -95,10 +96,13 @@ def with_deepspeed(job: Job, model: Any, overlay_block: dict[str, Any]) -> Train
         engine.optimizer.gradient_accumulation_steps = micro_batches
         engine.micro_steps = 0  # the engine finds a step's end from this count
 
+    def set_budget(nbytes: int) -> None:
+        engine.optimizer.parameter_offload.param_coordinator.module_hooks.schedule.parking.budget.nbytes = nbytes
+
     def check() -> None:
         """In bf16 ZeRO-1/2 skip nothing, and give a norm of -1 for one that isn't finite."""
         norm = float(0 if (last := engine.get_global_grad_norm()) is None else last)
         if engine.skipped_steps or not 0 <= norm < math.inf:
             raise FloatingPointError(f"{engine.skipped_steps} steps were skipped, and the gradients' norm is {norm}")
 
-    return Trainer(engine, engine.backward, engine.step, engine.destroy, set_accumulation, check)
+    return Trainer(engine, engine.backward, engine.step, engine.destroy, set_accumulation, set_budget, check)

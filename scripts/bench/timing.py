@@ -110,6 +110,42 @@ class WholeSteps:
             self._trainer.step()
 
 
+class Generations:
+    """Milliseconds of one greedy generation from a short prompt, between two steps."""
+
+    def __init__(self, job: Job, trainer: Trainer, tokens: torch.Tensor) -> None:
+        self._job, self._trainer, self._tokens = job, trainer, tokens
+        self.recorded: tuple[Callable[[], object], Callable[[], object]] = self._generate, self._train
+
+    def rows(self, links: list[str], count: int) -> Iterator[Figures]:
+        for _ in range(2):
+            self._train()
+        first = _peaks()["peak"]
+        for link in links:
+            network.use(LINKS[link])
+            resident = _settle()
+            times = []
+            for _ in range(count):
+                self._train()
+                times.append(self._generate())
+            yield _figures(link, times, first=first, resident=resident, **_peaks())
+
+    def _train(self) -> None:
+        self._trainer.backward(self._trainer.forward(input_ids=self._tokens, labels=self._tokens)[0])
+        self._trainer.step()
+        _synchronize()
+
+    def _generate(self) -> float:
+        engine: Any = self._trainer.forward
+        lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), self._job.generates)
+        start = time.perf_counter()
+        engine.eval()
+        engine.module.generate(self._tokens[:, :16], use_cache=True, synced_gpus=False, pad_token_id=0, **lengths)
+        _synchronize()
+        engine.train()
+        return (time.perf_counter() - start) * 1000
+
+
 def _figures(link: str, times: list[float], **memory: float) -> Figures:
     return {
         "link": link,

@@ -18,6 +18,7 @@ TESTS = ROOT / "tests/simulated/test_fences.py"
 LIKELY_CATCHERS = {
     "c10d": "coalesces",
     "gather": "nobody_claims read_on_another_stream training[3]",
+    "gradient_partition": "comes_and_goes",
     "gradients": "zero3_backward training[3]",
     "host_copies": "test_offload",
     "in_flight": "loans",

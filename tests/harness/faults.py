@@ -9,7 +9,7 @@ import deepspeed.comm
 import torch
 from deepspeed.accelerator import get_accelerator
 from simulator import simulate
-from simulator.collectives import COALESCED, DIRECT
+from simulator.collectives import COALESCED, COALESCED_REDUCTION, DIRECT
 
 from .models import WIDTH, stall
 from .subject import mechanism
@@ -29,6 +29,7 @@ def late_collectives(names, milliseconds):
 
     members = [(backend, functions.get(name, name)) for name in names]
     members += [(torch.distributed.ProcessGroup, COALESCED)] * ("all_gather_into_tensor" in names)
+    members += [(torch.distributed.ProcessGroup, COALESCED_REDUCTION)] * ("reduce_scatter_tensor" in names)
     with contextlib.ExitStack() as stack:
         for owner, name in members:
             stack.enter_context(mock.patch.object(owner, name, late(getattr(owner, name))))

@@ -11,6 +11,7 @@ from packaging.version import Version
 # (the newest release affected, a pattern for the test's name, why)
 SKIPS = [
     ("0.19.9", r"pairing\[(stage2_offload|stage3_stock_gathers)", "a second backward replaces the first's gradients"),
+    ("0.19.9", r"away_from_forward|comes_and_goes", "stock doesn't tell which sums have begun, so their memory stays"),
     ("0.19.6", r"refused_as_on_stock\[collective", "the backward is refused with another error"),
     ("0.18.7", r"\[coalesced-|unmanaged|reaches_no_weight", "stock lacks this feature"),
     ("0.18.7", r"\[backward_outside_the_module", "stock's linear function can't gather in backward"),

@@ -1,6 +1,7 @@
 """The `zero_overlay` block, as DeepSpeed's own config class reads it on either route."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 from deepspeed.runtime.config import DeepSpeedConfig
@@ -80,3 +81,30 @@ def test_switched_off_ignores_the_block_as_stock_does(monkeypatch, spelling):
     monkeypatch.setenv("DS_OVERLAY", spelling)
     parsed = settings(zero_overlay={"reduce_ring": True, "xyz": 1})
     assert not any(getattr(parsed, switch) for switch in SWITCHES)
+
+
+@pytest.mark.parametrize("by_variable", [False, True])
+class TestMemoryBudget:
+    def budget(self, value, by_variable, monkeypatch):
+        monkeypatch.setenv("DS_OVERLAY_MEMORY_BUDGET", value if by_variable else "1GB")  # the config goes first
+        return settings(zero_overlay={} if by_variable else {"memory_budget": value}).memory_budget
+
+    def test_a_size_or_a_share(self, by_variable, monkeypatch):
+        share = mechanism("common.settings").Share
+        parsed = [self.budget(value, by_variable, monkeypatch) for value in ("70GB", "90%", " 12.5 % ", "auto")]
+        assert parsed == [70 * 10**9, share(0.9), share(0.125), None]
+
+    @pytest.mark.parametrize("value", ["0.9", "0%", "101%", "-5%", "%", "most"])
+    def test_a_bad_value_is_named(self, value, by_variable, monkeypatch):
+        name = "DS_OVERLAY_MEMORY_BUDGET" if by_variable else r"zero_overlay\.memory_budget"
+        with pytest.raises(ValueError, match=f"{name} must be .*90%.*{value}"):
+            self.budget(value, by_variable, monkeypatch)
+
+
+def test_on_a_cpu_a_share_is_of_this_ranks_part_of_the_host(monkeypatch):
+    budget, half = mechanism("event_release.budget"), mechanism("common.settings").Share(0.5)
+    monkeypatch.setattr(
+        budget, "get_accelerator", lambda: mock.Mock(device_name=lambda: "cpu", total_memory=lambda _: 800)
+    )
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert budget.bytes_allowed(half) == 100

@@ -191,6 +191,16 @@ class TestFences(DistributedTest):
             micro_step(engine)
             engine.optimizer.overlapping_partition_gradients_reduce_epilogue()
 
+    def test_zero3_gradient_partition_that_comes_and_goes(self):
+        with simulate() as device, engine_for(make_config(3, gradient_accumulation_steps=1), SMALL) as engine:
+            optimizer = engine.optimizer
+            optimizer.gradient_release.partition.drop()
+            optimizer.gradient_release.partition.restore()
+            with device.stream(optimizer.reduce_and_partition_stream):
+                optimizer.grad_partitions_flat_buffer.add_(1)
+            optimizer.gradient_release.partition.drop()
+            torch.zeros(LAYER)
+
     def test_unmanaged_step_waits_for_the_tail(self):
         with simulate(), engine_for(make_config(2, managed_gradient_accumulation=False), SMALL) as engine:
             micro_step(engine)

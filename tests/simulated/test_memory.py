@@ -113,7 +113,11 @@ class TestZero3(DistributedTest):
 
     @pytest.mark.parametrize("hand_back", ["empty_partition_cache", "offload_states"])
     def test_everything_is_handed_back(self, hand_back):
-        config = {**ZERO3, "optimizer": {"type": "Adam", "params": {"torch_adam": True}}}
+        config = {
+            **ZERO3,
+            "gradient_accumulation_steps": 2,
+            "optimizer": {"type": "Adam", "params": {"torch_adam": True}},
+        }
         with simulate() as device, engine_for(config, wide(4)) as engine:
             for batch in batches(2):
                 forward_backward(engine, batch)

@@ -27,10 +27,12 @@ DIRECT = {
     "all_gather_function": ("all_gather_into_tensor", ("output_tensor", "input_tensor")),
     "reduce_scatter_function": ("reduce_scatter_tensor", ("output", "input")),
 }
-COALESCED = next(
-    name
-    for name in ("all_gather_single_coalesced", "allgather_into_tensor_coalesced")
-    if hasattr(torch.distributed.ProcessGroup, name)
+COALESCED, COALESCED_REDUCTION = (
+    next(name for name in names if hasattr(torch.distributed.ProcessGroup, name))
+    for names in (
+        ("all_gather_single_coalesced", "allgather_into_tensor_coalesced"),
+        ("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"),
+    )
 )
 
 
@@ -88,19 +90,23 @@ def collective_patches(timeline, memory):
 
         return collective
 
-    real_coalesced = getattr(torch.distributed.ProcessGroup, COALESCED)
+    def coalesced(method, name):
+        real = getattr(torch.distributed.ProcessGroup, method)
 
-    def finished_coalesced(group, outputs, shards, options, async_op):
-        real_coalesced(group, outputs, shards, options).wait()
+        def finished(group, outputs, sources, options, async_op):
+            real(group, outputs, sources, options).wait()
 
-    def coalesced(group, outputs, shards, options):
-        collective = simulated("all_gather_into_tensor_coalesced", finished_coalesced, ["outputs"])
-        return collective(group=group, outputs=outputs, shards=shards, options=options, async_op=options.asyncOp)
+        def call(group, outputs, sources, options):
+            collective = simulated(name, finished, ["outputs"])
+            return collective(group=group, outputs=outputs, sources=sources, options=options, async_op=options.asyncOp)
+
+        return mock.patch.object(torch.distributed.ProcessGroup, method, call)
 
     stand_ins = {name: simulated(name, getattr(backend, name), written) for name, written in WRITTEN.items()}
     for function, (name, arguments) in DIRECT.items():
         stand_ins[function] = simulated(name, getattr(backend, function), arguments[:1], arguments)
     return [
         mock.patch.multiple(backend, **stand_ins),
-        mock.patch.object(torch.distributed.ProcessGroup, COALESCED, coalesced),
+        coalesced(COALESCED, "all_gather_into_tensor_coalesced"),
+        coalesced(COALESCED_REDUCTION, "reduce_scatter_tensor"),
     ]

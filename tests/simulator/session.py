@@ -72,6 +72,9 @@ class SimulatedAccelerator(CPU_Accelerator):
             "allocated_bytes.all.peak": self.memory.allocated_peak_bytes,
         }
 
+    def max_memory_allocated(self, device_index=None):
+        return self.memory.peak_bytes
+
     def memory_allocated(self, device_index=None):
         return self.memory.allocated_bytes
 

@@ -40,6 +40,17 @@ def all_gather_coalesced(outputs: list[torch.Tensor], shards: list[torch.Tensor]
     options = distributed_c10d.AllgatherOptions()
     options.asyncOp = False
     gather = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
-    work = gather(outputs, shards, options)
+    _finish(gather(outputs, shards, options))
+
+
+def reduce_scatter_coalesced(outputs: list[torch.Tensor], sources: list[torch.Tensor], group: Any) -> None:
+    """As ``all_gather_coalesced``."""
+    options = distributed_c10d.ReduceScatterOptions()
+    options.asyncOp = False
+    reduce = getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
+    _finish(reduce(outputs, sources, options))
+
+
+def _finish(work: Any) -> None:
     if work is not None:
         work.wait()

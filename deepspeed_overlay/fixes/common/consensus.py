@@ -38,6 +38,10 @@ class Consensus:
         self._musters, self._gave_up = 0, False
         return [self._union(own, top) for own, top in zip(news, largest, strict=True)]
 
+    def least(self, numbers: list[int]) -> list[int]:
+        """The least of each on any rank. Like a poll, it takes them all."""
+        return [-number for number in self._max([-number for number in numbers])]
+
     def muster(self, topic: str) -> bool:
         """Whether all ranks come with this ``topic``, which must tell where they stand among their collectives."""
         if (store := rendezvous_store()) is None:

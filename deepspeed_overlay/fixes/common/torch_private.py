@@ -41,6 +41,15 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
+_saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)  # from torch 2.8
+
+
+def only_saves_tensors() -> bool:
+    """Whether torch's checkpointing recomputes just to save tensors again. Nothing public tells its kinds apart."""
+    hooks = _saving_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_recomputation_hook.")
+
+
 def current_stream_key() -> object:
     """Identifies the current CUDA stream, many times quicker than the call that returns it."""
     return torch._C._cuda_getCurrentStream(torch._C._cuda_getDevice())
@@ -53,7 +62,7 @@ def default_store() -> Any:
 
 def count_collectives() -> int:
     """That this rank has made, in any process group. Nothing public sees a call that another library makes."""
-    groups = distributed_c10d._world.pg_map if has_real_peers() else ()
+    groups: Any = distributed_c10d._world.pg_map if has_real_peers() else ()
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 

@@ -6,6 +6,7 @@
 from typing import Any
 
 CONTEXT_DEPTH = "_ds_z3_gathered_param_context_depth"
+GRADIENT_SUMS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 HOOKS_PER_BACKWARD = 1  # that engine.backward() puts on the loss
 
 
@@ -34,7 +35,7 @@ def is_quantized(param: Any) -> bool:
 
 def gradient_sums(optimizer: Any, ds_ids: list[int]) -> list[Any]:
     """This rank's partitions of those ZeRO-3 weights' gradients."""
-    by_id = optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+    by_id = getattr(optimizer, GRADIENT_SUMS)
     return [by_id[ds_id] for ds_id in ds_ids]
 
 

@@ -16,6 +16,7 @@ from ..common.engine_log import Obstacles, fix_applies, report, report_lost_gain
 from ..common.hook_watch import HookWatch
 from ..common.rank_check import state_terms
 from ..common.streams import BATCH_BYTES_PER_RANK, communication_stream
+from .budget import bytes_allowed
 from .gather import WeightGatherer, gathered_bytes
 from .gradients import GradientRelease
 from .module_hooks import ModuleHooks
@@ -49,26 +50,31 @@ def attach_gather_schedule(engine: Any, optimizer: Any, more_obstacles: Obstacle
     if fix_applies(engine, "event_release", obstacles, more_obstacles):
         limits = _limits(engine, offload)
         gatherer = WeightGatherer(limits.batch_bytes, limits.launch_bytes)
-        state_terms(engine, "event_release", **vars(limits), coalesced=gatherer.coalesces)
+        budget = engine._config.zero_overlay.memory_budget
+        budget_bytes = None if budget is None else bytes_allowed(budget)
+        terms = {"coalesced": gatherer.coalesces, "has_memory_budget": budget is not None}
+        state_terms(engine, "event_release", **vars(limits), **terms)
         consensus = Consensus(params[0].ds_process_group)
         gradients = _attach_gradient_release(engine, optimizer, limits, consensus) if trains else None
-        schedule = GatherSchedule(offload.module, limits, gatherer, consensus, gradients)
+        schedule = GatherSchedule(offload.module, limits, gatherer, consensus, gradients, budget_bytes)
         coordinator.module_hooks = ModuleHooks(offload.module, schedule, gradients)
         coordinator.fences_shard_writes = False  # the schedule orders its own gathers
         for handle in (*offload.forward_hooks, *offload.backward_hooks):
             handle.remove()
         offload.forward_hooks, offload.backward_hooks = coordinator.module_hooks.register(offload.module), []
-        report(engine, f"event_release is on, prefetching {limits.prefetch_bytes / 1e6:,.0f} MB ahead")
+        within = "" if budget_bytes is None else f", and keeping weights within a peak of {budget_bytes / 1e9:.3g} GB"
+        report(engine, f"event_release is on, prefetching {limits.prefetch_bytes / 1e6:,.0f} MB ahead{within}")
         report_lost_gains(engine)
     else:
         coordinator.fences_shard_writes = engine._config.zero_overlay.event_release
 
 
-def begin_zero3_forward(optimizer: Any) -> None:
+def begin_zero3_forward(engine: Any) -> None:
     """Call as the engine's forward begins."""
+    optimizer = engine.optimizer
     coordinator = getattr(getattr(optimizer, "parameter_offload", optimizer), "param_coordinator", None)
     if coordinator is not None and coordinator.module_hooks is not None:
-        coordinator.module_hooks.begin_engine_forward()
+        coordinator.module_hooks.begin_engine_forward(is_whole_step=engine.is_gradient_accumulation_boundary())
 
 
 def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits, consensus: Consensus) -> GradientRelease:
@@ -79,6 +85,7 @@ def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits, consen
         HookWatch(engine, optimizer, consensus),
         limits.prefetch_bytes if budget is None else budget,
         limits.outlier_bytes,
+        limits.group_bytes,
         upstream_state.knows_boundaries(engine),
     )
     state_terms(engine, "its gradients", reduce_bucket_size=optimizer.reduce_bucket_size)
@@ -106,7 +113,8 @@ def _limits(engine: Any, offload: Any) -> Limits:
     element_size = max(params, key=gathered_bytes).ds_tensor.element_size()
     batch_bytes = BATCH_BYTES_PER_RANK * dist.get_world_size()
     sizes = [sum(map(gathered_bytes, module.parameters(recurse=False))) for module in engine.module.modules()]
-    typical_bytes = min(auto_prefetch_bytes(sizes), _block_bytes(engine.module))
+    block_bytes = _block_bytes(engine.module)
+    typical_bytes = min(auto_prefetch_bytes(sizes), block_bytes)
     prefetch_bytes = engine._config.zero_overlay.prefetch_budget
     if prefetch_bytes is None:
         prefetch_bytes = max(typical_bytes, offload._prefetch_bucket_sz * element_size)
@@ -115,8 +123,11 @@ def _limits(engine: Any, offload: Any) -> Limits:
     prefetch_bytes = min(prefetch_bytes, offload._max_available_parameters_in_numel * element_size)
     if prefetch_bytes:
         batch_bytes = min(batch_bytes, prefetch_bytes // 2)
+    # A dense block is a little more than its three largest modules. One of many experts is too much to hold at once.
+    group_bytes = min(block_bytes, 3 * min(typical_bytes, prefetch_bytes) // 2)
+    group_bytes = min(group_bytes, offload._max_available_parameters_in_numel * element_size // 2)
     if engine.zero_allgather_sequential():
-        batch_bytes = 0
+        batch_bytes = group_bytes = 0
     return Limits(
         prefetch_bytes,
         batch_bytes,
@@ -124,4 +135,5 @@ def _limits(engine: Any, offload: Any) -> Limits:
         offload._max_available_parameters_in_numel,
         offload._max_reuse_distance_in_numel,
         offload._prefetch_bucket_sz,
+        group_bytes,
     )

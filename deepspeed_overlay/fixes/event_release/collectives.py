@@ -12,7 +12,7 @@ from deepspeed.comm.torch import TorchBackend
 from deepspeed.utils.logging import print_dist
 from deepspeed.utils.torch import required_torch_version
 
-from ..common.c10d import all_gather_coalesced, group_or_world, is_gloo
+from ..common.c10d import all_gather_coalesced, group_or_world, is_gloo, reduce_scatter_coalesced
 from ..common.settings import BLOCK
 
 _needs_staging: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -34,20 +34,32 @@ def reduce_scatter(output: torch.Tensor, source: torch.Tensor, group: Any) -> No
 
 
 def can_coalesce(device: torch.device) -> bool:
-    """Whether ``all_gather_each`` may be used. Before torch 2.8 it would call ``record_stream`` on the outputs."""
+    """Whether the ``each`` calls may be used. Before torch 2.8 they would call ``record_stream``."""
     return required_torch_version(min_version=2.8) and _wrappers_are_idle(device, None)
 
 
 def all_gather_each(outputs: list[torch.Tensor], shards: list[torch.Tensor], group: Any) -> None:
     """Several gathers on the current stream with no copy, in one launch if the backend can."""
-    group = group_or_world(group)
-    if group not in _coalesces:
-        _coalesces[group] = _backend_coalesces(group, outputs[0])
-    if _coalesces[group]:
+    if _launches_together(group := group_or_world(group), outputs[0]):
         all_gather_coalesced(outputs, shards, group)
     else:
         for output, shard in zip(outputs, shards, strict=True):
             all_gather(output, shard, group)
+
+
+def reduce_scatter_each(outputs: list[torch.Tensor], sources: list[torch.Tensor], group: Any) -> None:
+    """As ``all_gather_each``."""
+    if _launches_together(group := group_or_world(group), outputs[0]):
+        reduce_scatter_coalesced(outputs, sources, group)
+    else:
+        for output, source in zip(outputs, sources, strict=True):
+            reduce_scatter(output, source, group)
+
+
+def _launches_together(group: Any, like: torch.Tensor) -> bool:
+    if group not in _coalesces:
+        _coalesces[group] = _backend_coalesces(group, like)
+    return _coalesces[group]
 
 
 def _backend_coalesces(group: Any, like: torch.Tensor) -> bool:

@@ -32,14 +32,21 @@ class ForwardEdits:
         for param in params:
             if not param.ds_persist and param.ds_id not in self.edited:
                 doubtful = param.ds_id not in self._called or (
-                    not _runs_only_torch(module) and self._schedule.releases_early(param)
+                    not _runs_only_torch(module)
+                    and (self._schedule.releases_early(param) or self._schedule.parks(param))
                 )
                 has_norm = doubtful and param.is_floating_point() and param.element_size() > 1
                 befores.append((param, version_of(param), _norm(param) if has_norm else None))
         return befores
 
+    def versions(self, params: Iterable[Any]) -> list[Before]:
+        """For a group's call. Its members see to their own norms."""
+        return [(p, version_of(p), None) for p in params if not p.ds_persist and p.ds_id not in self.edited]
+
     def after(self, befores: list[Before]) -> None:
         for param, version, norm in befores:
+            if param.ds_id in self.edited:
+                continue
             if version_of(param) != version:
                 self._found(param, in_time=True)
             elif norm is not None:
@@ -60,7 +67,8 @@ class ForwardEdits:
     def _found(self, param: Any, in_time: bool) -> None:
         self.edited.add(param.ds_id)
         early = self._schedule.releases_early(param)
-        kept = self._schedule.keep_as_stock(param, at_once=in_time and early) or (in_time and not early)
+        at_once = in_time and (early or self._schedule.parks(param))
+        kept = self._schedule.keep_as_stock(param, at_once) or (in_time and not early)
         logger.warning(
             f"The weight {self._schedule.name_of(param)} was changed during forward. ZeRO-3 drops such a change when "
             f"it releases the weight{'' if kept else ', which in this pass was sooner than on stock DeepSpeed'}. To "

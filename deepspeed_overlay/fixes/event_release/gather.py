@@ -115,8 +115,12 @@ class WeightGatherer:
         """Only a weight that travels as it is. The backends know no complex numbers, which torch has to convert."""
         if not self.coalesces or gathered_bytes(param) < self._coalesced_bytes:
             return False
-        dtype = param.ds_tensor.dtype
-        return not dtype.is_complex and get_allgather_dtype(param, param.ds_tensor) is dtype
+        return not param.ds_tensor.dtype.is_complex and travels_as_it_is(param)
+
+
+def travels_as_it_is(param: Any) -> bool:
+    """Under autocast it may be rounded on the way."""
+    return get_allgather_dtype(param, param.ds_tensor) is param.ds_tensor.dtype
 
 
 def gathered_bytes(param: Any) -> int:

@@ -3,7 +3,8 @@
 # DeepSpeed Team
 """Reduces ZeRO-3 gradients as they arrive, with no permanent bucket, and releases each at an event.
 
-A large gradient travels alone, from where it lies. Small ones wait in DeepSpeed's bucket list, and share a collective.
+A large gradient travels from where it lies, in one launch with the others of its module or group. Small ones wait in
+DeepSpeed's bucket list, and are copied into one message.
 
 Note [Same order]
     A collective pairs whatever the ranks pass it. They run their modules in one order, but inside a module the order
@@ -28,16 +29,19 @@ from ..common.streams import (
     record_event,
     switched_to,
 )
-from .collectives import reduce_scatter
+from .collectives import can_coalesce, reduce_scatter, reduce_scatter_each
+from .gradient_partition import GradientPartition
 from .release_queue import ReleaseQueue
 
 
 class GradientRelease:
     def __init__(
-        self, optimizer: Any, hooks: HookWatch, budget: int, block_bytes: int, knows_boundaries: bool
+        self, optimizer: Any, hooks: HookWatch, budget: int, block_bytes: int, group_bytes: int, knows_boundaries: bool
     ) -> None:
         self.hooks = hooks
+        self.partition = GradientPartition(optimizer)
         self._optimizer = optimizer
+        self._launch_bytes = group_bytes * can_coalesce(torch.device(get_accelerator().current_device_name()))
         # A batch is copied, so it stays well under one block of the model.
         batch_bytes = min(BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group), block_bytes // 2)
         self._batch_numel = min(
@@ -67,6 +71,7 @@ class GradientRelease:
             self._send_arrived(sorted(self.arrived))
 
     def send_the_rest(self, comm_dtype: torch.dtype) -> None:
+        self.partition.restore()
         self._send_arrived(sorted(self.arrived))
         self._flush(comm_dtype)
         if (stream := self._optimizer.reduce_and_partition_stream) is not None:
@@ -103,15 +108,25 @@ class GradientRelease:
             param.grad.data = param.grad.detach().clone()
 
     def _send_arrived(self, ds_ids: list[int]) -> None:
+        launches: list[tuple[list[Any], torch.dtype, set[Stream]]] = []
+        room, kind = 0, None
         for param, producers in [self.arrived.pop(ds_id) for ds_id in ds_ids]:
-            if param.grad is not None:  # else zero_grad() has followed a backward that raised
-                self._send(param, producers)
+            if param.grad is None:  # zero_grad() has followed a backward that raised
+                continue
+            comm_dtype = self._optimizer.get_param_comm_dtype(param)
+            if param.ds_numel < self._batch_numel:
+                self._add_to_batch(param, comm_dtype, producers)
+                continue
+            if param.grad.nbytes > room or kind != (comm_dtype, param.ds_process_group):
+                launches.append(([], comm_dtype, set()))
+                room, kind = self._launch_bytes, (comm_dtype, param.ds_process_group)
+            launches[-1][0].append(param)
+            launches[-1][2].update(producers)
+            room -= param.grad.nbytes
+        for params, comm_dtype, producers in launches:
+            self._reduce(params, comm_dtype, producers, copied=False)
 
-    def _send(self, param: Any, producers: set[Stream]) -> None:
-        comm_dtype = self._optimizer.get_param_comm_dtype(param)
-        if param.ds_numel >= self._batch_numel:
-            self._reduce([param], comm_dtype, producers)
-            return
+    def _add_to_batch(self, param: Any, comm_dtype: torch.dtype, producers: set[Stream]) -> None:
         bucket = self._optimizer.ipg_buckets[comm_dtype]
         if bucket.params and bucket.params[0].ds_process_group is not param.ds_process_group:
             self._flush(comm_dtype)
@@ -128,10 +143,11 @@ class GradientRelease:
         bucket.clear_params()
         producers = self._producers.pop(comm_dtype, set())
         if by_id:
-            self._reduce([by_id[ds_id] for ds_id in sorted(by_id)], comm_dtype, producers)
+            self._reduce([by_id[ds_id] for ds_id in sorted(by_id)], comm_dtype, producers, copied=True)
 
     @torch.no_grad()
-    def _reduce(self, params: list[Any], comm_dtype: torch.dtype, producers: set[Stream]) -> None:
+    def _reduce(self, params: list[Any], comm_dtype: torch.dtype, producers: set[Stream], copied: bool) -> None:
+        self.partition.restore()
         optimizer, gradients = self._optimizer, [param.grad for param in params]
         for param, gradient in zip(params, gradients, strict=True):
             if gradient.numel() != param.ds_numel:
@@ -146,7 +162,7 @@ class GradientRelease:
             with switched_to(stream):
                 if optimizer.enable_sanity_checks:
                     assert_ints_same_as_other_ranks([param.ds_id for param in params])
-                partitions = _reduce_scatter(gradients, comm_dtype, params[0].ds_process_group)
+                partitions = _reduce_scatter(gradients, comm_dtype, params[0].ds_process_group, copied)
                 if optimizer.sequence_parallel_size != 1:
                     partitions = [part * optimizer.sequence_parallel_size for part in partitions]
                 dtypes = map(optimizer._grad_accumulation_dtype, params)
@@ -157,7 +173,7 @@ class GradientRelease:
                 self._queue.push(gradients, frozenset(producers), record_event(stream))
 
 
-def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: Any) -> list[torch.Tensor]:
+def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: Any, copied: bool) -> list[torch.Tensor]:
     """This rank's part of each averaged gradient.
 
     The gradients are only read: autograd may have handed over memory that is also the gradient of an activation.
@@ -165,17 +181,18 @@ def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: An
     ranks = dist.get_world_size(group)
     blocks = [_padded(_as(gradient, dtype), ranks) for gradient in gradients]
     sizes = [block.numel() // ranks for block in blocks]
-    if len(blocks) == 1:
-        message = blocks[0].view(-1)
+    if copied and len(blocks) > 1:
+        blocks = [torch.cat([block.view(ranks, size) for block, size in zip(blocks, sizes, strict=True)], 1)]
+    # A sum in fp16 could overflow. Dividing afterwards needs no copy, and gives the same bits on 2**n ranks.
+    messages = [block.view(-1).div(ranks) if dtype is torch.float16 else block.view(-1) for block in blocks]
+    own = messages[0].new_empty(sum(sizes))
+    parts = [own] if len(sizes) == 1 else list(own.split_with_sizes(sizes))
+    if len(messages) == 1:
+        reduce_scatter(own, messages[0], group)
     else:
-        message = torch.cat([block.view(ranks, size) for block, size in zip(blocks, sizes, strict=True)], 1).view(-1)
-    own = message.new_empty(sum(sizes))
-    if dtype is torch.float16:  # a sum could overflow
-        reduce_scatter(own, message.div(ranks), group)
-    else:  # dividing afterwards needs no copy, and gives the same bits when the ranks are a power of two
-        reduce_scatter(own, message, group)
+        reduce_scatter_each(parts, messages, group)
+    if dtype is not torch.float16:
         own.div_(ranks)
-    parts = (own,) if len(blocks) == 1 else own.split_with_sizes(sizes)
     return [
         part if gradient.numel() % ranks == 0 else part[: max(0, gradient.numel() - dist.get_rank(group) * len(part))]
         for gradient, part in zip(gradients, parts, strict=True)
@@ -202,7 +219,7 @@ def _add_to_sums(optimizer: Any, params: list[Any], parts: list[torch.Tensor]) -
         optimizer.partition_grads(params, parts)
         return
     sums, adds = upstream_state.gradient_sums(optimizer, ids), ids[0] in begun  # else they are the last step's
-    if len(ids) == 1:  # every large gradient, which could overflow the batched kernels (pytorch#156261)
+    if len(ids) == 1:  # as is any that could overflow the batched kernels (pytorch#156261)
         (sums[0].add_ if adds else sums[0].copy_)(parts[0])
     else:
         (torch_private.add_each if adds else torch_private.copy_each)(sums, parts)

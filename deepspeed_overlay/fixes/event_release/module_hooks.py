@@ -4,99 +4,39 @@
 """The hooks that tell a ``GatherSchedule`` when each module runs, forward and backward.
 
 They stand in for DeepSpeed's four hooks per module, which cost more host time than a small layer takes on the device.
-The autograd graph gets the same identity nodes as with those, around weightless modules too: the nodes decide the
-order in which gradients are summed, and so the last bit of the weights.
 """
 
-import itertools
+import functools
 import sys
 import threading
-import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.partition_parameters import register_external_parameter
-from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from deepspeed.utils import z3_leaf_module
 
 from ..common import torch_private
 from ..common.backward_marks import mark
 from ..common.hook_watch import discount_hooks
+from .calls import Call, mark_inputs, mark_outputs, params_of
 from .forward_edits import Before, ForwardEdits
 from .gradients import GradientRelease
-from .lean_linear import call_back_from_linear, is_plain_linear
+from .lean_linear import is_plain_linear
 from .released_reads import explain
 from .saved_views import unpin_saved_views
 from .schedule import GatherSchedule
+from .weight_states import is_gathered, unpark
 
-_users = itertools.count(-1, -1)  # for ds_active_sub_modules, where DeepSpeed puts module ids from 0 up
+_plain_mark = functools.partial(mark, callback=None)
 
 
-class _Call:
-    """One call of a module. Its backward begins at any of its outputs, and ends at the last of its inputs."""
-
-    __slots__ = ("_hooks", "params", "user", "recompute", "first_node", "inputs", "inputs_left", "befores", "linear")
-
-    def __init__(self, hooks: "ModuleHooks", module: Any) -> None:
-        self._hooks = weakref.ref(hooks)  # the graph holds this call, and may outlive the model
-        self.params = _params_of(module)
-        self.linear = is_plain_linear(module)  # asked before the call, in which a hook may remove itself
-        self.user = next(_users)
-        self.recompute = torch_private.in_backward()
-        self.first_node = torch_private.next_node_number()
-        self.inputs = self.inputs_left = 0
-        self.befores: list[Before] = []
-
-    @property
-    def hooks(self) -> "ModuleHooks":
-        hooks = self._hooks()
-        if hooks is None:
-            raise RuntimeError("backward has reached a ZeRO-3 model that was deleted, whose weights it can't gather")
-        return hooks
-
-    def mark_input(self, tensor: torch.Tensor) -> Any:
-        self.inputs += tensor.requires_grad
-        return mark(tensor, self.input_done)  # forward may yet find weights that it borrows
-
-    def mark_outputs(self, output: Any) -> tuple[Any, list[torch.Tensor]]:
-        """Returns what the module's caller gets in place of ``output``, and the tensors in ``output``."""
-        reached = self.output_reached if self.params else None
-        if type(output) is torch.Tensor:  # the usual case, which needs no search
-            if self.linear and reached is not None and call_back_from_linear(output, reached):
-                return output, [output]
-            return mark(output, reached), [output]
-        tensors = []
-
-        def mark_output(tensor: torch.Tensor) -> Any:
-            tensors.append(tensor)
-            return mark(tensor, reached)
-
-        return apply_to_tensors_only(mark_output, output, _unknown_output if self.params else None), tensors
-
-    @torch_private.never_compiled
-    def output_reached(self) -> None:
-        hooks = self.hooks
-        with hooks.lock:
-            hooks.at_module_edge()
-            if self not in hooks.in_backward:
-                hooks.in_backward[self] = None
-                self.inputs_left = self.inputs
-                hooks.schedule.acquire(self.params, self.user)
-
-    def input_done(self) -> None:
-        if self.params:
-            self._input_done()
-
-    @torch_private.never_compiled
-    def _input_done(self) -> None:
-        hooks = self.hooks
-        with hooks.lock:
-            hooks.at_module_edge()
-            self.inputs_left -= 1
-            if self.inputs_left == 0 and self in hooks.in_backward:
-                del hooks.in_backward[self]
-                hooks.schedule.release(self.params, self.user)
+class _MemberCall(NamedTuple):
+    module: Any
+    reached: Callable[[], None] | None
+    linear: bool
+    befores: list[Before]
 
 
 class ModuleHooks:
@@ -104,9 +44,11 @@ class ModuleHooks:
         self.schedule = schedule
         self._model = model  # whoever keeps a part of the model keeps the engine that gathers for it
         self._gradients = gradients
-        self.in_backward: dict[_Call, None] = {}
+        self.in_backward: dict[Call, None] = {}
         self.lock = threading.RLock()  # autograd has a thread per device
-        self._in_forward: list[tuple[Any, _Call]] = []
+        self._in_forward: list[tuple[Any, Call]] = []
+        self._innermost: Call | None = None  # the last of those
+        self._in_members: list[_MemberCall] = []
         self._edits = ForwardEdits(schedule)
         self._trains_in_eval_mode = False
 
@@ -141,6 +83,20 @@ class ModuleHooks:
     def end_backward(self) -> None:
         self._end_calls_in_backward()
         self.schedule.release_idle()
+        self._measure()
+
+    def begin_step(self, optimizer: Any) -> None:
+        if self.schedule.parking is not None:
+            self.schedule.parking.begin_step(optimizer)
+
+    def end_step(self) -> None:
+        self.schedule.gather_persistent()
+        if self.schedule.parking is not None:
+            self.schedule.parking.budget.end_step()
+
+    def _measure(self) -> None:
+        if self.schedule.parking is not None:
+            self.schedule.parking.budget.measure()
 
     def release_all(self) -> None:
         self._end_calls_in_backward()
@@ -154,47 +110,87 @@ class ModuleHooks:
         self._edits.end_pass()
 
     @torch.compiler.disable
-    def begin_engine_forward(self) -> None:
+    def begin_engine_forward(self, is_whole_step: bool) -> None:
         """No hook runs for a ``KeyboardInterrupt``. The model may call itself, so its own hooks can't tell."""
         while self._in_forward:
-            _, call = self._in_forward.pop()
-            parameter_offload.FWD_MODULE_STACK.pop()
+            call = self._pop_call()
             self.schedule.release(call.params, call.user)
+        self._in_members.clear()
         if self._gradients is not None:
             self._gradients.hooks.begin_forward()
+            if is_whole_step and torch.is_grad_enabled():  # else a later micro-batch has it at the peak anyway
+                self._gradients.partition.drop()
 
     def _before(self, module: Any, args: tuple[Any, ...]) -> Any:
-        call = _Call(self, module)
-        begins_no_pass = not self._in_forward and not call.recompute and module is not self._model
-        if begins_no_pass and self.schedule.watches_shards_of(module):
-            self.schedule.refresh(every_rank_comes=False)
+        head = self._innermost
+        if head is None and self.in_backward and torch_private.in_backward():  # a checkpoint inside that call
+            head = next(reversed(self.in_backward))
+        if head is not None and head.group is not None:
+            member = head.group.members.get(module)
+            if member is not None and member.borrowed == len(module._external_params):
+                return self._before_member(head, module, member.params, args)
+        call = Call(self, module, self.schedule.groups.groups.get(module))
+        if not self._in_forward and not call.recompute and module is not self._model:  # it begins no pass
+            unpark(module.parameters() if self.schedule.parking else ())
+            if self.schedule.watches_shards_of(module):
+                self.schedule.refresh(every_rank_comes=False)
         self._in_forward.append((module, call))
+        self._innermost = call
         parameter_offload.FWD_MODULE_STACK.append(module)  # where DeepSpeed registers the external weights it finds
         if call.params:
             self.schedule.acquire(call.params, call.user, call.recompute)
-            if _may_unpin(call):
-                call.befores = self._edits.before(module, call.params)
-        if len(args) == 1 and type(args[0]) is torch.Tensor:  # the usual case, which needs no search
-            return (call.mark_input(args[0]),)
-        return apply_to_tensors_only(call.mark_input, args)
+            if _may_unpin(call.recompute):
+                call.befores = self._edits.before(module, params_of(module) if call.group else call.params)
+                call.befores += self._edits.versions(call.group.params if call.group else ())
+        return mark_inputs(args, call.mark_input)
+
+    def _before_member(self, head: Call, module: Any, params: list[Any], args: tuple[Any, ...]) -> Any:
+        """See Note [Groups]."""
+        if not all(map(is_gathered, params)):
+            head.regain(params)
+        if torch_private.only_saves_tensors():  # so its graph is never run
+            return None
+        linear, befores = bool(params) and is_plain_linear(module), []
+        uses_input_once = linear and torch_private.count_hooks_before(module) == 1  # so a mark would regroup no sum
+        if params and not uses_input_once and _may_unpin(torch_private.in_backward()):
+            befores = self._edits.before(module, params)
+        reached = functools.partial(head.member_reached, params) if params else None
+        self._in_members.append(_MemberCall(module, reached, linear, befores))
+        return None if uses_input_once else mark_inputs(args, _plain_mark)
+
+    def _after_member(self, output: Any) -> Any:
+        _, reached, linear, befores = self._in_members.pop()
+        if befores:
+            self._edits.after(befores)
+        return mark_outputs(output, reached, linear)[0]
+
+    def _pop_call(self) -> Call:
+        _, call = self._in_forward.pop()
+        self._innermost = self._in_forward[-1][1] if self._in_forward else None
+        parameter_offload.FWD_MODULE_STACK.pop()
+        return call
 
     def _after(self, module: Any, args: tuple[Any, ...], output: Any) -> Any:
         """Also runs when the module, or an earlier hook, has raised."""
         if not self._in_forward or self._in_forward[-1][0] is not module:
-            return None
-        _, call = self._in_forward.pop()
-        parameter_offload.FWD_MODULE_STACK.pop()
+            return self._after_member(output) if self._in_members and self._in_members[-1].module is module else None
+        call = self._pop_call()
         if output is None:
             explain(sys.exc_info()[1])
         if module._external_params:
-            call.params = _params_of(module)  # it may have found more
-        marked, outputs = call.mark_outputs(output)
+            call.params = params_of(module, call.group)  # it may have found more
+        if self.schedule.is_learning:
+            callers = (caller for caller, _ in self._in_forward)
+            self.schedule.groups.note_call(
+                module, params_of(module), callers, call.inputs > 0 and torch.is_grad_enabled()
+            )
+        marked, outputs = mark_outputs(output, call.output_reached if call.params else None, call.linear)
         for value in outputs or getattr(output, "__dict__", {}).values():
             param = value if hasattr(value, "ds_id") else getattr(value, "ds_param_alias", None)
             if isinstance(param, torch.Tensor):
                 _pass_to_caller(module, param)
         if call.params:
-            if _may_unpin(call):
+            if _may_unpin(call.recompute):
                 self._edits.after(call.befores)
                 pinned = [p for p in call.params if not p.ds_persist and torch_private.has_views(p)]
                 if pinned:
@@ -208,21 +204,12 @@ class ModuleHooks:
             if not torch.is_grad_enabled():
                 self.schedule.release_idle()  # no backward follows
             self.schedule.watch_shards()
+            self._measure()
         return marked
 
 
-def _may_unpin(call: _Call) -> bool:
-    return torch.is_grad_enabled() and not call.recompute and not torch_private.functorch_is_active()
-
-
-def _params_of(module: Any) -> list[Any]:
-    is_leaf = module._modules and z3_leaf_module(module)
-    own = module.parameters() if is_leaf else dict.values(module._parameters)
-    params = [param for param in own if param is not None]
-    if len(params) > 1 or module._external_params:
-        by_id = {param.ds_id: param for param in (*params, *module._external_params.values())}
-        return [by_id[ds_id] for ds_id in sorted(by_id)]
-    return params
+def _may_unpin(recompute: bool) -> bool:
+    return torch.is_grad_enabled() and not recompute and not torch_private.functorch_is_active()
 
 
 def _pass_to_caller(module: Any, param: Any) -> None:
@@ -233,7 +220,3 @@ def _pass_to_caller(module: Any, param: Any) -> None:
         register_external_parameter(callers[-1], param)
         module._external_params.pop(id(param), None)
         param.all_gather()
-
-
-def _unknown_output(value: object) -> str:
-    return f"ZeRO-3 can't find tensors in a module's output of type {type(value)}, so backward may miss its weights."

@@ -35,17 +35,18 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Limits:
-    prefetch_bytes: int  # prefetch stops at the weight that crosses this
+    prefetch_bytes: int  # prefetch stops at the weight or group that crosses this
     batch_bytes: int  # and resumes when there is this much room, so that small weights share a collective
     outlier_bytes: int  # a larger weight, such as an LM head, sets the peak: nothing is prefetched beside it
     max_live_numel: int
     max_reuse_numel: int
     stock_prefetch_numel: int = 0
+    group_bytes: int = 0  # the most that is gathered, released and reduced as one; prefetch splits no such step
 
     @property
     def launch_bytes(self) -> int:
         """Weights that start together share a launch up to this size. A module waits for all of its launch."""
-        return min(self.prefetch_bytes // 2, _BATCHES_TO_A_LAUNCH * self.batch_bytes)
+        return max(min(self.prefetch_bytes // 2, _BATCHES_TO_A_LAUNCH * self.batch_bytes), self.group_bytes)
 
 
 class Reuse(enum.Enum):
@@ -123,6 +124,7 @@ class GatherPlan:
     def _schedule(self, steps: Sequence[Step], gathers: list[_Gather], limits: Limits) -> list[list[int]]:
         prefetch: list[list[int]] = [[] for _ in steps]
         arriving = [0] * len(steps)  # prefetched bytes, by the step that needs them
+        is_group = [sum(weight.nbytes for weight in step.weights) <= limits.group_bytes for step in steps]
         cursor = ahead = live = 0
         outliers: set[int] = set()  # those in use, or kept for their next use
         for index, step in enumerate(steps):
@@ -132,9 +134,10 @@ class GatherPlan:
             ahead -= arriving[index]
             outliers.update(w.id for w in step.weights if w.nbytes > limits.outlier_bytes and not w.persistent)
             if not outliers and (ahead == 0 or ahead + limits.batch_bytes <= limits.prefetch_bytes):
-                while cursor < len(gathers) and ahead < limits.prefetch_bytes and live < limits.max_live_numel:
+                while cursor < len(gathers) and live < limits.max_live_numel:
                     weight, needed_at, released_at = gathers[cursor]
-                    if released_at >= index:
+                    ends_a_group = arriving[needed_at] and is_group[needed_at]
+                    if released_at >= index or not (ahead < limits.prefetch_bytes or ends_a_group):
                         break
                     prefetch[index].append(weight.id)
                     arriving[needed_at] += weight.nbytes

@@ -27,8 +27,10 @@ from torch.nn import Parameter
 from ..common import upstream_state
 from ..common.consensus import Consensus
 from ..common.streams import current_stream
-from .gather import WeightGatherer, gathered_bytes
+from .gather import WeightGatherer, gathered_bytes, travels_as_it_is
 from .gradients import GradientRelease
+from .groups import GroupFinder
+from .parking import Parking
 from .plan import Limits, Reuse
 from .released_reads import EarlyReads
 from .shard_watch import ShardWatch
@@ -44,6 +46,7 @@ class GatherSchedule:
         gatherer: WeightGatherer,
         consensus: Consensus,
         gradients: GradientRelease | None,
+        budget_bytes: int | None = None,
     ) -> None:
         """An engine that doesn't train has no ``gradients``."""
         self.evaluating = False  # Note [What stock keeps]
@@ -61,16 +64,31 @@ class GatherSchedule:
         self._written: set[int] = set()  # the shards that it will report then
         self._recomputed_numel = 0
         self._recomputing = False
+        self.groups = GroupFinder(model, limits.group_bytes)
+        self.parking = None
+        if budget_bytes is not None:
+            self.parking = Parking(self._weights, budget_bytes, consensus, gradients is not None)
+
+    @property
+    def is_learning(self) -> bool:
+        """Whether this pass is one to find groups in."""
+        return not (self._trace.on_plan or self.evaluating)
 
     def begin_pass(self, evaluating: bool) -> None:
         self.evaluating = evaluating
         self.release_idle()
-        gathers = self._trace.begin_pass() or not all(
-            map(is_gathered, self._trace.planned() or self._model.parameters())
-        )
+        replans = self._trace.begin_pass()
+        gathers = replans or not all(map(is_gathered, self._trace.planned() or self._model.parameters()))
         if self._gradients is not None and not evaluating:
             self._gradients.hooks.begin_backward_with_a_poll(needed=not gathers)
+        if self.parking is not None:
+            self._written.update(self.parking.begin_pass(self._model))
         self.refresh(every_rank_comes=gathers)
+        if replans:
+            self.groups.regroup(self._consensus.poll(self.groups.unfit())[0], self._as_stock)
+        if self.parking is not None and gathers:
+            uses = self._trace.planned_uses() if replans else None
+            self.parking.choose(uses, self._limits.outlier_bytes, self._as_stock)
 
     def refresh(self, every_rank_comes: bool) -> None:
         """See Note [No stale copy]."""
@@ -119,6 +137,29 @@ class GatherSchedule:
             if arrived and self._gradients is not None and gathered_bytes(param) > self._limits.outlier_bytes:
                 self._gradients.drain()  # its gradient is about to set the peak
 
+    def regain(self, params: Sequence[Any], user: int) -> None:
+        """Gather at once what is missing of ``params``, which is no step of the trace."""
+        stream = current_stream()
+        for param in params:
+            param.ds_active_sub_modules.add(user)
+            self._reads.unwatch(param)
+        self._weights.prefetch(params, stream)
+        for param in params:
+            self._weights.claim(param, stream)
+
+    def gather_persistent(self) -> None:
+        """Or DeepSpeed would, with a collective for each. It is left those under hpZ, whose other shard is old."""
+        stream = current_stream()
+        params = [
+            param
+            for param in self._persistent
+            if param.ds_zero_param_process_group is None and travels_as_it_is(param) and not is_gathered(param)
+        ]
+        self._weights.prefetch(params, stream)
+        for param in params:
+            self._weights.claim(param, stream)
+            self._weights.keep(param)
+
     def release(self, params: Iterable[Any], user: int | None, recompute: bool = False) -> None:
         for param in params:
             param.ds_active_sub_modules.discard(user)
@@ -148,6 +189,11 @@ class GatherSchedule:
         """DeepSpeed is about to release every weight."""
         self.evaluating = False
         self.release_idle()
+        for param in self._weights.having(State.PERSISTENT):
+            if not param.ds_active_sub_modules:
+                self._weights.release(param)
+        if self.parking is not None:
+            self.parking.hand_back()
         self._shards.clear()
         self._written.clear()
 
@@ -155,12 +201,16 @@ class GatherSchedule:
         """Whether stock would keep ``param`` at this point, and we wouldn't."""
         return self._trace.reuse(param) is Reuse.ON_STOCK and param.ds_id not in self._as_stock
 
+    def parks(self, param: Any) -> bool:
+        return param.ds_id in self._weights.parks
+
     def keep_as_stock(self, param: Any, at_once: bool) -> bool:
         """From the next pass on, or ``at_once`` if all ranks ask. Returns whether they did."""
         self._wanted.add(param.ds_id)
         agreed = at_once and self._consensus.muster(f"{self._trace.step}/{param.ds_id}")
         if agreed:
             self._as_stock.add(param.ds_id)
+            self._weights.parks.discard(param.ds_id)
         return agreed
 
     def name_of(self, param: Any) -> str:

@@ -4,14 +4,17 @@
 """Notices a write to the shard of a ZeRO-3 weight that stays gathered between passes.
 
 A write through ``.data`` or a flat buffer leaves no trace but the numbers, so the shards are compared with snapshots.
-The gathered copy can't serve as one: a script may edit that too, and stock keeps such an edit until the step.
+The gathered copy can't serve as one: a script may edit that too, and stock keeps such an edit until the step. A
+parked copy can, since stock would have dropped it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from deepspeed import comm as dist
+from deepspeed.runtime.zero.partition_parameters import get_allgather_dtype
 
 from ..common.torch_private import version_of
 from .weight_states import is_gathered
@@ -79,6 +82,23 @@ class ShardWatch:
 
     def clear(self) -> None:
         self._snapshots, self._watched = [], set()
+
+
+def differ_from_their_shards(parked: Sequence[tuple[Any, torch.Tensor]]) -> list[Any]:
+    """Of weights and their gathered copies. A write to either may leave no trace but the numbers."""
+    verdicts = []
+    for param, copy in parked:
+        shard, rank = param.ds_tensor, dist.get_rank(param.ds_process_group)
+        own = copy.view(-1)[rank * len(shard) : (rank + 1) * len(shard)]
+        shard = shard[: len(own)].to(own.device, get_allgather_dtype(param, shard), non_blocking=True).to(own.dtype)
+        verdicts.append((_bits(own) != _bits(shard)).any())
+    differ = torch.stack(verdicts).tolist() if verdicts else []
+    return [param for (param, _), verdict in zip(parked, differ, strict=True) if verdict]
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """NaN differs from itself."""
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(tensor.element_size(), torch.int64))
 
 
 def note_shard_write(param: Any) -> None:

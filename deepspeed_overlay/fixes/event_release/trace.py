@@ -36,6 +36,9 @@ class GatherTrace:
         """The weights of the plan, if there is one."""
         return (self._params[ds_id] for ids, _ in self._planned_uses for ds_id in ids) if self._planned_uses else None
 
+    def planned_uses(self) -> list[list[Any]]:
+        return [[self._params[ds_id] for ds_id in ids] for ids, _ in self._planned_uses]
+
     def begin_pass(self) -> bool:
         """If the last pass left the plan, it becomes the plan, which takes every rank. Returns whether it did."""
         replans = not self.on_plan and len(self._uses) < _LONGEST_TRACE

@@ -7,11 +7,15 @@ Note [Prefetch is private]
     To DeepSpeed a prefetched weight is ``NOT_AVAILABLE`` until its module claims it. Other code that wants it
     meanwhile, such as ``GatheredParameters``, gathers its own copy and never meets a weight in flight. Partitioning
     that copy may change the shard, so it discards ours.
+
+Note [Parked weights]
+    A weight that the memory budget keeps is as private between its uses, so a script finds what it would on stock.
+    Any rank may lose its copy, or find that the shard has changed. Each pass begins by dropping those on all ranks.
 """
 
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,9 +32,17 @@ _NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
 class State(enum.Enum):
     RELEASED = enum.auto()  # as far as we go: DeepSpeed may have gathered it for the user
     PREFETCHED = enum.auto()  # Note [Prefetch is private]
+    PARKED = enum.auto()  # Note [Parked weights]
     IN_USE = enum.auto()  # by the modules in its ds_active_sub_modules
     KEPT = enum.auto()  # for a later use
     PERSISTENT = enum.auto()  # kept until the optimizer steps
+
+
+_PRIVATE = (State.PREFETCHED, State.PARKED)
+
+
+class GroupUser(int):
+    """In ``ds_active_sub_modules``: a group's call, at a point where stock may have the weight released."""
 
 
 @dataclass(slots=True)
@@ -53,6 +65,7 @@ class WeightStates:
 
     def __init__(self, gatherer: WeightGatherer) -> None:
         self._gatherer = gatherer
+        self.parks: set[int] = set()  # the weights to park in place of releasing them
         self._held: dict[int, Any] = {}  # every weight that isn't released, and maybe some that are
 
     def having(self, state: State) -> list[Any]:
@@ -64,7 +77,7 @@ class WeightStates:
             param
             for param in params
             if param.ds_status is _NOT_AVAILABLE
-            and (param.ds_id not in held or param.ds_residence.state is not State.PREFETCHED)
+            and (param.ds_id not in held or param.ds_residence.state not in _PRIVATE)
         ]
         if missing:
             for param, tensor, copy in self._gatherer.start(missing, stream):
@@ -83,7 +96,7 @@ class WeightStates:
             residence.copy.wait(stream)
         if arrives:
             param.data, param.ds_status = residence.unclaimed, ZeroParamStatus.AVAILABLE
-        elif residence.state is State.PREFETCHED:  # DeepSpeed has gathered it meanwhile
+        elif residence.state in _PRIVATE:  # DeepSpeed has gathered it meanwhile
             residence.copy = None
         residence.state, residence.unclaimed = State.IN_USE, None
         return arrives
@@ -98,11 +111,17 @@ class WeightStates:
         if upstream_state.held_by_user(param) or (param.is_external_param and not is_stale):
             self.keep(param)
             return False
-        residence = param.ds_residence if self._held.pop(param.ds_id, None) is not None else _Residence()
+        residence = param.ds_residence if param.ds_id in self._held else _Residence()
+        is_ours = residence.copy is not None and residence.state not in _PRIVATE
+        if param.ds_id in self.parks and not is_stale and is_ours and param.ds_status is not _NOT_AVAILABLE:
+            residence.state, residence.unclaimed = State.PARKED, param.data
+            param.ds_status, param.data = _NOT_AVAILABLE, _no_data(param.dtype, param.device)
+            return True
+        self._held.pop(param.ds_id, None)
         needs_secondary = param.ds_zero_param_process_group is not None and param.ds_secondary_tensor is None
         if param.ds_status is _NOT_AVAILABLE:
             residence.disown()
-        elif residence.copy is None or residence.state is State.PREFETCHED or needs_secondary:
+        elif not is_ours or needs_secondary:
             param.partition()  # DeepSpeed gathered it, or must cut hpZ's secondary shard from it
         else:
             residence.state, residence.copy = State.RELEASED, None
@@ -112,6 +131,19 @@ class WeightStates:
     def discard_prefetched(self) -> None:
         for param in self.having(State.PREFETCHED):
             self._held.pop(param.ds_id).ds_residence.disown()
+
+
+def hand_to_deepspeed(param: Any) -> None:
+    """DeepSpeed is about to partition it."""
+    if hasattr(param, "ds_residence"):
+        param.ds_residence.disown()
+        param.ds_active_sub_modules -= {user for user in param.ds_active_sub_modules if type(user) is GroupUser}
+
+
+def unpark(params: Iterable[Any]) -> None:
+    for param in params:
+        if hasattr(param, "ds_residence") and param.ds_residence.state is State.PARKED:
+            param.ds_residence.disown()
 
 
 def is_gathered(param: Any) -> bool:

@@ -54,6 +54,8 @@ def attach_ring_reduction(engine: Any, optimizer: Any, more_obstacles: Obstacles
     else:
         halved = "reduce_ring sends each gradient to its owner alone"
         report(engine, f"{halved}, and overlaps nothing because of {no_overlap}")
+    if engine._config.zero_overlay.memory_budget is not None:
+        report(engine, "has no use for memory_budget, since all of its weights are always gathered")
     if streams_weights:
         optimizer.weight_stream = WeightStream(engine.module, optimizer)
     elif engine._config.zero_overlay.overlap_gather:

@@ -7,8 +7,7 @@ Stock holds its buckets all through backward, so that much is always free. Beyon
 the memory in use and the most that has been, less the largest rise seen from one look to the next.
 """
 
-import torch
-from deepspeed.accelerator import get_accelerator
+from ..common.memory import allocated_bytes
 
 
 class Headroom:
@@ -27,12 +26,3 @@ class Headroom:
 
     def end_backward(self) -> None:
         self._allocated = None
-
-
-def allocated_bytes() -> tuple[int, int]:
-    """Now, and at the peak. On CUDA the accelerator would flatten and sort every statistic, at each bucket."""
-    if get_accelerator().device_name() == "cuda":
-        counts = torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]  # only CUDA has it #ignore-cuda
-        return counts["current"], counts["peak"]
-    stats = get_accelerator().memory_stats()
-    return stats.get("allocated_bytes.all.current", 0), stats.get("allocated_bytes.all.peak", 0)

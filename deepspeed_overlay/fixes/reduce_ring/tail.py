@@ -16,7 +16,7 @@ import torch
 
 from ..common import torch_private
 from ..common.hook_watch import discount_hooks
-from .headroom import allocated_bytes
+from ..common.memory import allocated_bytes
 from .in_flight import InFlight
 
 

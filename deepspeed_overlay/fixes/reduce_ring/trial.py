@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from ..common import torch_private
+from ..common.memory import allocated_bytes
 from .buckets import Weight
-from .headroom import allocated_bytes
 
 
 class Trial:

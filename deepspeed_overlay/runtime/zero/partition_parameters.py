@@ -5,6 +5,7 @@ from typing import Any
 from deepspeed.runtime.zero.partition_parameters import Init
 
 from ...fixes.common.rank_check import sign_in
+from ...fixes.event_release.weight_states import hand_to_deepspeed, unpark
 from ...seams import Stock, around
 
 
@@ -17,6 +18,11 @@ def initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
 
 @around(Init, "_partition_param")
 def _partition_param(stock: Stock, self: Any, param: Any, *args: Any, **kwargs: Any) -> None:
-    if hasattr(param, "ds_residence"):
-        param.ds_residence.disown()
+    hand_to_deepspeed(param)
     stock(self, param, *args, **kwargs)
+
+
+@around(Init, "_all_gather")
+def _all_gather(stock: Stock, self: Any, param_list: list[Any], *args: Any, **kwargs: Any) -> Any:
+    unpark(param_list)  # or they would be held twice
+    return stock(self, param_list, *args, **kwargs)

@@ -43,9 +43,25 @@ def independent_gradient_partition_epilogue(stock: Stock, self: Any) -> None:
         self.gradient_release.finish()
 
 
+@around(Stage3, "_pre_step")
+def _pre_step(stock: Stock, self: Any) -> None:
+    if (hooks := self._get_param_coordinator().module_hooks) is not None:
+        hooks.begin_step(self)
+    stock(self)
+
+
+@around(Stage3, "offload_states")
+def offload_states(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+    if self.gradient_release is not None:
+        self.gradient_release.partition.restore()
+    stock(self, *args, **kwargs)
+
+
 @around(Stage3, "_post_step")
 def _post_step(stock: Stock, self: Any, timer_names: Any) -> None:
     wait_for_shard_writes(self._get_param_coordinator())
+    if (hooks := self._get_param_coordinator().module_hooks) is not None:
+        hooks.end_step()
     stock(self, timer_names)
     _watch_persistent_weights(self)
 
