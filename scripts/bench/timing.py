@@ -63,6 +63,7 @@ class WholeSteps:
 
     def __init__(self, job: Job, trainer: Trainer, tokens: torch.Tensor, warm: bool) -> None:
         self._job, self._trainer, self._tokens = job, trainer, tokens
+        self._peak = 0.0
         # The first update allocates Adam's state, and stock ZeRO-3 first follows its trace in the third micro-batch.
         self._warm_up = 1 if warm else max(2, math.ceil(3 / job.accumulation))
         self.recorded: tuple[Callable[[], object], Callable[[], object]] = self._cycle, lambda: None
@@ -76,7 +77,7 @@ class WholeSteps:
         first, resident = _peaks()["peak"], _settle()
         self._forward()
         for link in links:
-            _settle()
+            self._peak = _settle()
             network.use(LINKS[link])
             marks = [_mark()]
             for _ in range(count):
@@ -84,7 +85,7 @@ class WholeSteps:
                 marks.append(_mark())
             _synchronize()
             times = [_between(start, end) for start, end in itertools.pairwise(marks)]
-            figures = _figures(link, times, first=first, resident=resident, **_peaks())
+            figures = _figures(link, times, first=first, resident=resident, **_peaks() | {"peak": self._peak})
             self._trainer.check()
             if not math.isfinite(loss := self._loss.item()):
                 raise FloatingPointError(f"the loss is {loss}")
@@ -108,6 +109,7 @@ class WholeSteps:
             self._trainer.backward(self._loss)
             del self._loss
             self._trainer.step()
+            self._peak = max(self._peak, _peaks()["peak"])  # a memory budget may reset it as a pass begins
 
 
 class Generations:
@@ -190,4 +192,8 @@ def _peaks() -> dict[str, float]:
 
 
 def gigabytes(statistic: str) -> float:
-    return torch.cuda.memory_stats()[statistic] / 1e9 if torch.cuda.is_available() else 0.0
+    """``memory_stats`` would take long enough to show in a step."""
+    if not torch.cuda.is_available():
+        return 0.0
+    kind, pool, measure = statistic.split(".")
+    return float(torch.cuda.memory_stats_as_nested_dict()[kind][pool][measure] / 1e9)

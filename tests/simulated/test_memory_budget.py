@@ -247,6 +247,17 @@ class TestSameResults(DistributedTest):
     def test_scenario(self, name):
         as_when_lean(make_config(3), SCENARIOS[name][2], SCENARIOS[name][1], steps=3)
 
+    def test_a_master_set_between_forward_and_backward(self):
+        def micro_step(engine, batch):
+            loss = engine(batch)
+            safe_set_full_fp32_param(weight_of(engine), safe_get_full_fp32_param(weight_of(engine)) * 0.5)
+            engine.backward(loss)
+            return loss
+
+        as_when_lean(
+            make_config(3, {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}), SMALL, micro_step, 3
+        )
+
     def test_lora(self):
         as_when_lean(make_config(3), lora)
 

@@ -1,6 +1,9 @@
 """The simulator's verdict on the races that tests/unit provokes on a GPU, and on every fixed configuration."""
 
+from unittest import mock
+
 import pytest
+import torch
 from harness import DistributedTest
 from harness.faults import coalescing, without_fence
 from harness.models import WIDTH, Block
@@ -52,6 +55,20 @@ class TestVariants(DistributedTest):
             run = train(config, model, expect_fix=True)
         assert sum(operation.name.endswith("coalesced") for operation in device.timeline.operations) > 4
         assert_same(run, train(on_stock(config, overlap_comm=False), model))
+
+    def test_a_groups_member_on_a_stream_that_is_joined_later(self):
+        def forward(block, x):
+            hidden = torch.tanh(block.up(x))
+            side.wait_stream(device.current_stream())
+            hidden.record_stream(side)
+            with device.stream(side), torch.no_grad():
+                block.down(hidden)
+            return x + hidden
+
+        config = make_config(3, {"stage3_prefetch_bucket_size": 4 * LAYER})
+        with simulate() as device, mock.patch.object(Block, "forward", forward):
+            side = device.Stream()
+            train(config, {"bias": False})
 
     def test_a_coalesced_gather_is_flagged_without_its_fence(self):
         config = make_config(3, {"stage3_prefetch_bucket_size": 8 * LAYER})

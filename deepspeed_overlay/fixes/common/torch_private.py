@@ -19,6 +19,8 @@ from .c10d import distributed_c10d, has_real_peers
 backward_id = torch._C._current_graph_task_id
 # Nor whether it gives every leaf its gradient, which torch.autograd.grad() doesn't.
 backward_accumulates = torch.autograd._is_checkpoint_valid
+# Nor does it offer a callback for the end of the one that is running.
+after_this_backward = torch.autograd.Variable._execution_engine.queue_callback
 # Nodes are numbered as they are made, which alone says where a module's part of the graph begins.
 next_node_number = torch.autograd._get_sequence_nr
 node_number = operator.methodcaller("_sequence_nr")

@@ -5,6 +5,10 @@
 
 The autograd graph gets the same identity nodes as with DeepSpeed's hooks, around weightless modules too: the nodes
 decide the order in which gradients are summed, and so the last bit of the weights.
+
+Note [A group's end]
+    An input may get no gradient, and on one rank alone. Autograd runs the newest nodes first, so a group's backward is
+    also over when it reaches a call that had returned before the group's began, or when a checkpoint's own ends.
 """
 
 import itertools
@@ -18,6 +22,7 @@ from deepspeed.utils import z3_leaf_module
 
 from ..common import torch_private
 from ..common.backward_marks import mark
+from ..common.streams import current_stream
 from .forward_edits import Before
 from .groups import Group
 from .lean_linear import call_back_from_linear, is_plain_linear
@@ -34,7 +39,7 @@ class Call:
 
     __slots__ = (
         *("_hooks", "group", "params", "user", "recompute", "first_node", "inputs", "inputs_left"),
-        *("befores", "linear"),
+        *("befores", "linear", "ended", "backward", "stream"),
     )
 
     def __init__(self, hooks: "ModuleHooks", module: Any, group: Group | None) -> None:
@@ -47,6 +52,12 @@ class Call:
         self.first_node = torch_private.next_node_number()
         self.inputs = self.inputs_left = 0
         self.befores: list[Before] = []
+        self.ended = 0  # on the scale of ``user``, which falls
+        self.backward = -1  # the id of the one that it is open in
+        self.stream = current_stream()  # that its weights were claimed on
+
+    def end_forward(self) -> None:
+        self.ended = next(_users)
 
     @property
     def hooks(self) -> "ModuleHooks":
@@ -65,20 +76,32 @@ class Call:
         with hooks.lock:
             hooks.at_module_edge()
             if self not in hooks.in_backward:
+                self.backward, self.stream, self.inputs_left = (
+                    torch_private.backward_id(),
+                    current_stream(),
+                    self.inputs,
+                )
+                for other in [other for other in hooks.in_backward if other.group is not None]:  # Note [A group's end]
+                    if other.backward == self.backward and other.user < self.ended:
+                        other.end_backward()
+                if self.group is not None and self.recompute:
+                    torch_private.after_this_backward(self.end_backward)
                 hooks.in_backward[self] = None
-                self.inputs_left = self.inputs
                 hooks.schedule.acquire(self.params, self.user)
 
     def member_reached(self, params: list[Any]) -> None:
         """Backward may come in by a tensor that left the group by another way than its outputs."""
         if self not in self.hooks.in_backward:
             self.output_reached()
-        if not all(map(is_gathered, params)):
-            self.regain(params)
+        self.keep_hold_of(params)
+
+    def keep_hold_of(self, params: list[Any]) -> None:
+        """A member may run on another stream, or after the script has had DeepSpeed release its weights."""
+        if current_stream() != self.stream or not all(map(is_gathered, params)):
+            self._regain(params)
 
     @torch_private.never_compiled
-    def regain(self, params: list[Any]) -> None:
-        """The script has had DeepSpeed release weights of this group."""
+    def _regain(self, params: list[Any]) -> None:
         hooks = self.hooks
         with hooks.lock:
             hooks.schedule.regain(params, self.user)
@@ -93,7 +116,13 @@ class Call:
         with hooks.lock:
             hooks.at_module_edge()
             self.inputs_left -= 1
-            if self.inputs_left == 0 and self in hooks.in_backward:
+            if self.inputs_left == 0:
+                self.end_backward()
+
+    def end_backward(self) -> None:
+        hooks = self.hooks
+        with hooks.lock:
+            if self in hooks.in_backward:
                 del hooks.in_backward[self]
                 hooks.schedule.release(self.params, self.user)
 

@@ -7,7 +7,7 @@ Note [Groups]
     A group's weights are gathered, released and reduced together, around the call of its head. Inside that call a
     member only sees to it that its weights are still there, and that autograd adds gradients up as on stock. So too
     while checkpointing recomputes it in the head's backward. Any other module, and a member that is called elsewhere,
-    is served on its own. A head's backward must be seen to end, so it needs an input that gets a gradient.
+    is served on its own. A head needs an input that gets a gradient, to see in good time that its backward has ended.
 """
 
 from collections import defaultdict
@@ -32,6 +32,7 @@ class Group(NamedTuple):
 class GroupFinder:
     def __init__(self, model: Any, most_bytes: int) -> None:
         self.groups: dict[Any, Group] = {}  # by head
+        self._found: dict[Any, Group] = {}
         self._model = model
         self._most_bytes = most_bytes
         self._seen: dict[Any, Member] = {}
@@ -65,4 +66,15 @@ class GroupFinder:
             params = {param.ds_id: param for member in members.values() for param in member.params}
             with_its_own = params | {param.ds_id: param for param in self._seen[head].params}
             if params and sum(map(gathered_bytes, with_its_own.values())) <= self._most_bytes:
-                self.groups[head] = Group([params[ds_id] for ds_id in sorted(params)], members)
+                self._found[head] = Group([params[ds_id] for ds_id in sorted(params)], members)
+
+    def adopt(self) -> bool:
+        """Puts the groups that were found in force. Returns whether that changes the steps of a pass."""
+        found, self._found = self._found, {}
+        changed = any(_ids(self.groups.get(head)) != _ids(group) for head, group in found.items())
+        self.groups.update(found)
+        return changed
+
+
+def _ids(group: Group | None) -> list[int]:
+    return [param.ds_id for param in group.params] if group else []

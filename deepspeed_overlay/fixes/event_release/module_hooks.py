@@ -27,7 +27,7 @@ from .lean_linear import is_plain_linear
 from .released_reads import explain
 from .saved_views import unpin_saved_views
 from .schedule import GatherSchedule
-from .weight_states import is_gathered, unpark
+from .weight_states import unpark
 
 _plain_mark = functools.partial(mark, callback=None)
 
@@ -146,8 +146,8 @@ class ModuleHooks:
 
     def _before_member(self, head: Call, module: Any, params: list[Any], args: tuple[Any, ...]) -> Any:
         """See Note [Groups]."""
-        if not all(map(is_gathered, params)):
-            head.regain(params)
+        if params:
+            head.keep_hold_of(params)
         if torch_private.only_saves_tensors():  # so its graph is never run
             return None
         linear, befores = bool(params) and is_plain_linear(module), []
@@ -166,6 +166,7 @@ class ModuleHooks:
 
     def _pop_call(self) -> Call:
         _, call = self._in_forward.pop()
+        call.end_forward()
         self._innermost = self._in_forward[-1][1] if self._in_forward else None
         parameter_offload.FWD_MODULE_STACK.pop()
         return call

@@ -86,6 +86,8 @@ class GatherSchedule:
         self.refresh(every_rank_comes=gathers)
         if replans:
             self.groups.regroup(self._consensus.poll(self.groups.unfit())[0], self._as_stock)
+        if not evaluating and self.groups.adopt():  # an evaluation must stay on the plan, to keep what stock does
+            self._trace.expect_other_steps()
         if self.parking is not None and gathers:
             uses = self._trace.planned_uses() if replans else None
             self.parking.choose(uses, self._limits.outlier_bytes, self._as_stock)

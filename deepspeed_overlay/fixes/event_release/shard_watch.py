@@ -17,7 +17,7 @@ from deepspeed import comm as dist
 from deepspeed.runtime.zero.partition_parameters import get_allgather_dtype
 
 from ..common.torch_private import version_of
-from .weight_states import is_gathered
+from .weight_states import is_gathered, unpark
 
 _SNAPSHOT_BYTES = 32 * 2**20  # comparing one takes as much again
 
@@ -104,3 +104,4 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 def note_shard_write(param: Any) -> None:
     """For a call that every rank makes, whatever it does to this rank's numbers."""
     torch.autograd.graph.increment_version(param.ds_tensor)
+    unpark([param])

@@ -11,6 +11,7 @@ from typing import Any
 
 from deepspeed.runtime.zero.utils import assert_ints_same_as_other_ranks
 
+from ..common.torch_private import in_backward
 from .gather import gathered_bytes
 from .plan import GatherPlan, Limits, Reuse, Step, Weight
 
@@ -26,6 +27,7 @@ class GatherTrace:
         self._uses: list[_Use] = []
         self._planned_uses: list[_Use] = []
         self._plan = GatherPlan([], limits)
+        self._stock_keeps: set[int] | None = None
         self.on_plan = True
 
     @property
@@ -50,8 +52,15 @@ class GatherTrace:
             }
             steps = [Step([weights[ds_id] for ds_id in ids], recompute) for ids, recompute in self._uses]
             self._plan, self._planned_uses = GatherPlan(steps, self._limits), self._uses
-        self._uses, self.on_plan = [], True
+        self._uses, self.on_plan, self._stock_keeps = [], True, None
         return replans
+
+    def expect_other_steps(self) -> None:
+        """New groups will take this pass off the plan, but not off stock's."""
+        first_uses = {ds_id: step for step, (ids, _) in reversed(list(enumerate(self._planned_uses))) for ds_id in ids}
+        self._stock_keeps = {
+            ds_id for ds_id, step in first_uses.items() if self._plan.reuse(ds_id, step + 1) is not Reuse.NONE
+        }
 
     def advance(self, params: Sequence[Any], recompute: bool) -> list[Any]:
         """Note that a module needs ``params``. Returns the parameters to prefetch now."""
@@ -67,6 +76,10 @@ class GatherTrace:
 
     def reuse(self, param: Any) -> Reuse:
         """With no plan to follow even a persistent weight is released, as on stock."""
-        if not self.on_plan:
+        if not self.on_plan and self._stock_keeps is None:
             return Reuse.NONE
-        return Reuse.PLANNED if param.ds_persist else self._plan.reuse(param.ds_id, len(self._uses))
+        if param.ds_persist:
+            return Reuse.PLANNED
+        if self.on_plan:
+            return self._plan.reuse(param.ds_id, len(self._uses))
+        return Reuse.ON_STOCK if param.ds_id in (self._stock_keeps or ()) and not in_backward() else Reuse.NONE

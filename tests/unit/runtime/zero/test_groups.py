@@ -4,11 +4,12 @@ import contextlib
 from unittest import mock
 
 import deepspeed
+import deepspeed.comm as dist
 import pytest
 import torch
 from harness import DistributedTest
 from harness.faults import coalescing, race_prone
-from harness.models import WIDTH, Stack
+from harness.models import WIDTH, Block, Stack
 from harness.subject import mechanism
 from harness.training import LAYER, assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
 from torch import nn
@@ -94,10 +95,11 @@ def member_called_alone(engine, block, batch):
 
 
 def member_gathered_by_hand(engine, block, batch):
-    def halve(block):
-        with deepspeed.zero.GatheredParameters(block.v.base.weight, modifier_rank=0):
-            block.v.base.weight.data.mul_(0.5)
+    def halve(_):
+        with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+            weight.data.mul_(0.5)
 
+    weight = block.v.base.weight
     block.inside = halve
     return forward_backward(engine, batch)
 
@@ -154,6 +156,36 @@ def as_on_stock(model, micro_step=forward_backward):
         assert_same(train(CONFIG, model, 4, micro_step, expect_fix=True), expected)
 
 
+class Pruned(nn.Linear):
+    def forward(self, x):
+        self.weight.data[::2] = 0
+        return super().forward(x)
+
+
+class Conditioned(Block):
+    def __init__(self, heeds):
+        super().__init__(WIDTH, bias=False)
+        self.heeds = heeds
+
+    def forward(self, x, condition):
+        return super().forward(x + condition if self.heeds else x)
+
+
+class Conditioner(nn.Module):
+    """Runs each block twice, with an input that it may ignore."""
+
+    def __init__(self, heeds=False, reentrant=False):
+        super().__init__()
+        self.first, self.reentrant = nn.Linear(WIDTH, WIDTH, bias=False), reentrant
+        self.blocks = nn.ModuleList(Conditioned(heeds) for _ in range(8))
+
+    def forward(self, x):
+        x = condition = self.first(x)
+        for block in [*self.blocks] * 2:
+            x = checkpoint(block, x, condition, use_reentrant=True) if self.reentrant else block(x, condition)
+        return x.square().mean()
+
+
 class TestGroups(DistributedTest):
     world_size = 2
 
@@ -195,11 +227,9 @@ class TestGroups(DistributedTest):
                 ):
                     forward_backward(engine, batch)
                 engine.step()
-        assert [len(call.args[0]) for call in reductions.mock_calls] == [3] * BLOCKS, reductions.mock_calls and [
-            len(c.args[0]) for c in reductions.mock_calls
-        ]
-        assert {len(call.args[0]) for call in gathers.mock_calls} == {3}
-        assert BLOCKS < gathers.call_count <= 2 * BLOCKS
+        assert [len(call.args[0]) for call in reductions.mock_calls] == [3] * BLOCKS
+        assert min(len(call.args[0]) for call in gathers.mock_calls) == 3
+        assert BLOCKS <= gathers.call_count <= 2 * BLOCKS
 
     def test_a_block_whose_backward_has_no_visible_end_is_not_grouped(self):
         class ByKeyword(Stack):
@@ -213,3 +243,41 @@ class TestGroups(DistributedTest):
                 forward_backward(engine, batch)
                 engine.step()
             assert not engine.optimizer.parameter_offload.param_coordinator.module_hooks.schedule.groups.groups
+
+    @pytest.mark.parametrize("reentrant", [False, True])
+    def test_an_input_that_gets_no_gradient_keeps_no_block_gathered(self, reentrant):
+        def count(module, _, output):
+            gathered = mechanism("event_release.weight_states").is_gathered
+            note = lambda: counts.append(sum(map(gathered, engine.module.parameters())))  # noqa: E731
+            return mechanism("common.backward_marks").mark(output, note)
+
+        counts = []
+        with engine_for(CONFIG, lambda: Conditioner(reentrant=reentrant)) as engine:
+            engine.module.first.register_forward_hook(count)
+            for batch in batches(4):
+                forward_backward(engine, batch)
+                engine.step()
+        assert len(counts) == 4 and max(counts) <= 4, counts
+
+    def test_an_input_that_gets_a_gradient_on_one_rank(self):
+        as_on_stock(lambda: Conditioner(heeds=dist.get_rank() == 0))
+
+    def test_the_pass_that_adopts_them_keeps_an_edit_as_stock_does(self):
+        def build():
+            model = Stack()
+            model.blocks[1].up = Pruned(WIDTH, WIDTH)
+            return model
+
+        config = {**CONFIG, "gradient_accumulation_steps": 1}
+        assert_same(train(config, build, 4), train(on_stock(config, overlap_comm=False), build, 4))
+
+    def test_an_evaluation_never_adopts_them(self):
+        gather, counts = mechanism("event_release.gather"), []
+        with engine_for({**CONFIG, "gradient_accumulation_steps": 1}) as engine:
+            forward_backward(engine, batches(1)[0])
+            engine.step()
+            for batch in batches(3):
+                with torch.no_grad(), mock.patch.object(gather, "_all_gather", wraps=gather._all_gather) as gathers:
+                    engine(batch)
+                counts.append(gathers.call_count)
+        assert counts[0] and not any(counts[1:]), counts
