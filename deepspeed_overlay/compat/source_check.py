@@ -25,7 +25,7 @@ RELIED_ON = {
         "zero/stage3.py": """
             __add_grad_to_ipg_bucket __avg_scatter_grads __reduce_and_partition_ipg_grads _post_step backward_epilogue
             create_reduce_and_remove_grad_hooks independent_gradient_partition_epilogue partition_grads
-            reduce_independent_p_g_buckets_and_remove_grads get_grad_norm_direct _setup_for_real_optimizer
+            reduce_independent_p_g_buckets_and_remove_grads _setup_for_real_optimizer
         """,
         "zero/parameter_offload.py": """
             __getitem__ _register_deepspeed_module post_sub_module_backward_function post_sub_module_forward_function

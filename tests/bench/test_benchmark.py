@@ -112,7 +112,7 @@ def test_what_is_received_is_finite(network):
 def test_streams_take_turns_on_the_link(network, monkeypatch):
     log = []
     network._idle = SimpleNamespace(record=lambda stream: log.append(f"record {stream.cuda_stream}"))
-    monkeypatch.setattr(torch.cuda, "_sleep", lambda _: log.append("sleep"))
+    network._spin = lambda _: log.append("sleep")
     for number, ms in [(0, 1), (0, 1), (1, 0), (1, 1)]:
         stream = SimpleNamespace(cuda_stream=number, wait_event=lambda _: log.append("wait"))
         monkeypatch.setattr(torch.cuda, "current_stream", lambda _, stream=stream: stream)

@@ -26,7 +26,7 @@ class Member(NamedTuple):
 
 class Group(NamedTuple):
     params: list[Any]  # the members'
-    members: dict[Any, Member]
+    members: dict[int, Member]  # by id, since a graph holds this and mustn't keep the modules
 
 
 class GroupFinder:
@@ -57,7 +57,7 @@ class GroupFinder:
             if head not in self._seen or head is self._model or number in unfit:
                 continue
             members = {
-                module: self._seen[module]
+                id(module): self._seen[module]
                 for module in self._inside.get(head, ())
                 if module is not head
                 and not z3_leaf_module(module)

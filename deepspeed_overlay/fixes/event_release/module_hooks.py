@@ -126,7 +126,7 @@ class ModuleHooks:
         if head is None and self.in_backward and torch_private.in_backward():  # a checkpoint inside that call
             head = next(reversed(self.in_backward))
         if head is not None and head.group is not None:
-            member = head.group.members.get(module)
+            member = head.group.members.get(id(module))
             if member is not None and member.borrowed == len(module._external_params):
                 return self._before_member(head, module, member.params, args)
         call = Call(self, module, self.schedule.groups.groups.get(module))

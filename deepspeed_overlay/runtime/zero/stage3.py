@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
-from ...fixes.common.norms import as_one
 from ...fixes.event_release.shard_watch import note_shard_write
 from ...fixes.repairs.full_values import own_part, padded
 from ...fixes.repairs.leaf_gradients import put_off_early_leaves, reduce_early_leaves
@@ -49,13 +48,6 @@ def _pre_step(stock: Stock, self: Any) -> None:
     if (hooks := self._get_param_coordinator().module_hooks) is not None:
         hooks.begin_step(self)
     stock(self)
-
-
-@around(Stage3, "get_grad_norm_direct")
-def get_grad_norm_direct(stock: Stock, self: Any, gradients: Any, params: Any, norm_type: float = 2) -> Any:
-    if self.gradient_release is not None and norm_type == 2 and self.model_parallel_rank == 0:  # so all of them count
-        gradients = as_one(gradients)
-    return stock(self, gradients, params, norm_type)
 
 
 @around(Stage3, "offload_states")

@@ -73,11 +73,11 @@ def reduce_ipg_grads(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None
 _stock_epilogue: Stock = declared(Optimizer, "independent_gradient_partition_epilogue")
 
 
-def _add_to_own_sums(self: Any) -> None:
-    """Upstream's device-wide sync is under ``if self.overlap_comm``."""
+def _without_barriers(stock: Stock, self: Any) -> None:
+    """Upstream's device-wide syncs and whole-stream waits are under ``if self.overlap_comm``."""
     before, self.overlap_comm = self.overlap_comm, False
     try:
-        _stock_epilogue(self)
+        stock(self)
     finally:
         self.overlap_comm = before
 
@@ -87,14 +87,16 @@ def independent_gradient_partition_epilogue(stock: Stock, self: Any) -> None:
     if self.ring_reduction is None:
         stock(self)
     else:
-        self.ring_reduction.end_backward(lambda: _add_to_own_sums(self))
+        self.ring_reduction.end_backward(lambda: _without_barriers(stock, self))
 
 
 @around(Optimizer, "finalize_gradient_accumulation_boundary")
 def finalize_gradient_accumulation_boundary(stock: Stock, self: Any) -> None:
-    if self.ring_reduction is not None:
-        self.ring_reduction.end_accumulation(lambda: _add_to_own_sums(self))
-    stock(self)
+    if self.ring_reduction is None:
+        stock(self)
+    else:
+        self.ring_reduction.end_accumulation(lambda: _without_barriers(_stock_epilogue, self))
+        _without_barriers(stock, self)
 
 
 @around(Optimizer, "has_overflow_partitioned_grads_serial")
