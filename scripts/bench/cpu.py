@@ -63,7 +63,8 @@ MODELS: dict[str, tuple[Callable[[int], Model], int, int]] = {
 def wrap(system: str, model: torch.nn.Module, units: list[torch.nn.Module], scale: float) -> Trainer:
     if system != "fsdp2":
         zero = {"stage": 3} | {key: int(size * scale) for key, size in DEFAULT_SIZES.items()}
-        return with_deepspeed(Job(zero, torch.float32, (1, 1)), model, {})
+        # With accumulation the gradient partition is resident, as FSDP2's gradients are here.
+        return with_deepspeed(Job(zero, torch.float32, (1, 1), accumulation=2), model, {})
     mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
     for unit in (*units, model):
         fully_shard(unit, mesh=mesh)

@@ -1,0 +1,33 @@
+"""Draws step time against the memory budget, from the rows of ``scripts.bench.steps --budgets ... --json``."""
+
+import argparse
+import json
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", type=Path, help="of one job, link and system")
+    parser.add_argument("picture", type=Path)
+    args = parser.parse_args()
+    rows = json.loads(args.rows.read_bytes())
+    if len({(row["job"], row["link"], row["system"]) for row in rows}) != 1:
+        parser.error(f"{args.rows} must hold the rows of one job, link and system")
+    budgets = [row["budget"] or row["peak"] for row in rows]  # with none, the lean peak
+    seconds = [row["ms"] / 1000 for row in rows]
+    figure = Figure(figsize=(6.4, 3.2), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    axes.plot(budgets, seconds, marker="o", color="#0072b2")
+    for row, point in zip(rows, zip(budgets, seconds, strict=True), strict=True):
+        label = f"peak {row['peak']:.1f}" if row["budget"] else "no budget"
+        axes.annotate(label, point, xytext=(0, 8), textcoords="offset points", ha="center", fontsize=8)
+    title = f"{rows[0]['job']} at {rows[0]['link']} GB/s, emulated peers"
+    axes.set(title=title, xlabel="memory_budget, GB", ylabel="whole step, s", ylim=(0, 1.15 * max(seconds)))
+    axes.margins(x=0.08)
+    figure.savefig(args.picture)
+
+
+if __name__ == "__main__":
+    main()
