@@ -13,8 +13,8 @@ TODAY = {
     "event_release/lean_linear:_gradients": _IN_BACKWARD,
     "event_release/lean_linear:forward": REST,
     "event_release/shard_watch:_read": REST,
-    "reduce_ring/buffer_ring:_allocate": GRADIENTS,
-    "reduce_ring/reduction:make_room": GRADIENTS,
+    "reduce_ring/averaging:before": GRADIENTS,
+    "reduce_ring/wire:_pack": GRADIENTS,
 }
 EARLIER = {
     "weight_gather:start": GATHERED,
@@ -40,3 +40,8 @@ def test_todays_files(folder):
 @pytest.mark.parametrize("folder", ["deepspeed_overlay/runtime/zero", "deepspeed/runtime/zero"])
 def test_earlier_releases_files(folder):
     assert {place: kind_of(folder, place) for place in EARLIER} == EARLIER
+
+
+@pytest.mark.parametrize("place", ["reduce_ring/buffer_ring:_allocate", "reduce_ring/reduction:make_room"])
+def test_earlier_releases_functions_among_the_fixes(place):
+    assert kind_of("deepspeed_overlay/fixes", place) == GRADIENTS
