@@ -4,6 +4,7 @@
 """ZeRO-3's collectives, without the wrappers that have nothing to do. On short sequences ZeRO-3 waits for the host."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,26 +41,29 @@ def can_coalesce(device: torch.device) -> bool:
 
 def all_gather_each(outputs: list[torch.Tensor], shards: list[torch.Tensor], group: Any) -> None:
     """Several gathers on the current stream with no copy, in one launch if the backend can."""
-    if _launches_together(group := group_or_world(group), outputs[0]):
-        all_gather_coalesced(outputs, shards, group)
-    else:
-        for output, shard in zip(outputs, shards, strict=True):
-            all_gather(output, shard, group)
+    _each(all_gather_coalesced, all_gather, outputs, shards, group)
 
 
 def reduce_scatter_each(outputs: list[torch.Tensor], sources: list[torch.Tensor], group: Any) -> None:
     """As ``all_gather_each``."""
-    if _launches_together(group := group_or_world(group), outputs[0]):
-        reduce_scatter_coalesced(outputs, sources, group)
+    _each(reduce_scatter_coalesced, reduce_scatter, outputs, sources, group)
+
+
+def _each(
+    together: Callable[..., None],
+    alone: Callable[..., None],
+    outputs: list[torch.Tensor],
+    sources: list[torch.Tensor],
+    group: Any,
+) -> None:
+    group = group_or_world(group)
+    if group not in _coalesces:
+        _coalesces[group] = _backend_coalesces(group, outputs[0])
+    if _coalesces[group]:
+        together(outputs, sources, group)
     else:
         for output, source in zip(outputs, sources, strict=True):
-            reduce_scatter(output, source, group)
-
-
-def _launches_together(group: Any, like: torch.Tensor) -> bool:
-    if group not in _coalesces:
-        _coalesces[group] = _backend_coalesces(group, like)
-    return _coalesces[group]
+            alone(output, source, group)
 
 
 def _backend_coalesces(group: Any, like: torch.Tensor) -> bool:
