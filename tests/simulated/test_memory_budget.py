@@ -43,9 +43,9 @@ def job(budget, model=MODEL):
             peak = max(peak, device.memory.peak_bytes)
         return peak, gathered[0]
 
-    def count(params, outputs, coalesced):
+    def count(params, outputs, *how):
         gathered[0] += sum(output.nbytes for output in outputs)
-        real(params, outputs, coalesced)
+        real(params, outputs, *how)
 
     gather, gathered = mechanism("event_release.gather"), [0]
     real, config = gather._all_gather, budgeted(make_config(3, gradient_accumulation_steps=3), budget)

@@ -88,11 +88,12 @@ class TestVariants(DistributedTest):
             run = train(config, model, 3, micro_step, expect_fix=True)
         assert_same(run, expected)
 
-    @pytest.mark.parametrize("managed", [True, False])
-    def test_ranks_whose_gradients_disagree_are_stopped(self, managed):
-        config = make_config(3, {"reduce_bucket_size": 1}, managed_gradient_accumulation=managed)
-        with pytest.raises(RuntimeError, match="in different orders"):
-            train(config, with_block(lambda: Routed(Block(7, False))))
+    def test_ranks_whose_gradients_come_in_other_orders(self):
+        config, model = make_config(3, {"reduce_bucket_size": 1}), with_block(lambda: Routed(Block(7, False)))
+        expected = train(on_stock(config, overlap_comm=False, reduce_bucket_size=10**5), model)  # which sorts a bucket
+        with simulate():
+            run = train(config, model)
+        torch.testing.assert_close(run, expected)
 
 
 class TestStock(DistributedTest):

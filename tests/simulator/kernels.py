@@ -57,6 +57,9 @@ class Kernels(TorchDispatchMode):
         kwargs = kwargs or {}
         kernel = describe(func)
         if kernel is None:
+            if func is torch.ops.aten.lift_fresh.default:  # all that shows of torch.tensor()'s allocation
+                for tensor in tensors_in(args):
+                    self._memory.block(tensor).home = self._timeline.current
             return func(*args, **kwargs)
         memory = self._memory
         accesses = [

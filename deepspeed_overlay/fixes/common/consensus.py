@@ -10,9 +10,12 @@ Note [Poll or muster]
     before the next poll.
 """
 
+import contextlib
+import hashlib
+import json
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -21,22 +24,70 @@ from deepspeed.accelerator import get_accelerator
 
 from .rank_check import rendezvous_store
 from .settings import BLOCK
+from .streams import Stream, switched_to
 
 MUSTER_SECONDS = 15.0
+_MOST_SHARED = 32  # values at a time, however many ranks there are
+
+
+def new_name() -> int:
+    return secrets.randbits(62)
 
 
 class Consensus:
-    def __init__(self, group: Any) -> None:
-        self._group = group
+    def __init__(self, group: Any, stream: Stream = None) -> None:
+        """On a ``stream`` of their own, its collectives don't make the host wait for the kernels that compute."""
+        self.group = group
+        self._stream = stream
         self._round = 0  # random, so that no other engine, or earlier attempt at the job, has used its keys
         self._musters = 0
         self._gave_up = False
 
     def poll(self, *news: Collection[int]) -> list[set[int]]:
         """For each collection of numbers from 0 up, those that any rank has in it."""
-        self._round, *largest = self._max([secrets.randbits(62), *(max(own, default=-1) for own in news)])
-        self._musters, self._gave_up = 0, False
+        name, *largest = self._max([new_name(), *(max(own, default=-1) for own in news)])
+        self.begin_round(name)
         return [self._union(own, top) for own, top in zip(news, largest, strict=True)]
+
+    def begin_round(self, name: int) -> None:
+        """All ranks have met, and ``name`` is the greatest ``new_name()`` among them."""
+        self._round, self._musters, self._gave_up = name, 0, False
+
+    def union(self, own: Collection[int]) -> set[int]:
+        return self._union(own, self._max([max(own, default=-1)])[0])
+
+    def intersection(self, own: Collection[int]) -> set[int]:
+        anywhere = self.union(own)
+        return anywhere - self.union(anywhere.difference(own))
+
+    def extremes(self, numbers: Sequence[int]) -> tuple[list[int], list[int]]:
+        """The least of each on any rank, and the greatest."""
+        both = self._max([*numbers, *(-number for number in numbers)])
+        return [-number for number in both[len(numbers) :]], both[: len(numbers)]
+
+    def differs(self, number: int) -> bool:
+        least, most = self.extremes([number])
+        return least != most
+
+    def of_each_rank(self, number: int) -> list[int]:
+        """For a number from 0 up."""
+        own = dist.get_rank(self.group)
+        return self._max([number * (rank == own) for rank in range(dist.get_world_size(self.group))])
+
+    def share(self, value: Any) -> tuple[list[Any], bool]:
+        """The ranks' values other than None, each once and as JSON gives it back, and whether all had the same."""
+        text = json.dumps(value).encode()
+        digest = 0 if value is None else 1 + int.from_bytes(hashlib.sha256(text).digest()[:7], "big")
+        (least,), (elected,) = self.extremes([digest])
+        if least == elected:
+            return [json.loads(text)] if digest else [], True
+        values: list[Any] = []
+        while elected and len(values) < _MOST_SHARED:
+            own = text if digest == elected else b""
+            own = own.ljust(self._max([len(own)])[0], b"\0")
+            values.append(json.loads(bytes(self._max(list(own), torch.uint8))))
+            (elected,) = self._max([digest if digest < elected else 0])
+        return values, False
 
     def least(self, numbers: list[int]) -> list[int]:
         """The least of each on any rank. Like a poll, it takes them all."""
@@ -49,7 +100,7 @@ class Consensus:
         if self._gave_up or not self._round:
             return False
         key, began = f"{BLOCK}/muster/{self._round}/{self._musters}/{topic}", time.monotonic()
-        complete = store.add(f"{key}/present", 1) == dist.get_world_size(self._group)
+        complete = store.add(f"{key}/present", 1) == dist.get_world_size(self.group)
         while not complete and not store.check([key]) and (waited := time.monotonic() - began) < MUSTER_SECONDS:
             time.sleep(0.001 + waited / 10)
         self._gave_up = store.compare_set(key, "", "yes" if complete else "no") != b"yes"  # the first verdict holds
@@ -57,10 +108,14 @@ class Consensus:
         return not self._gave_up
 
     def _union(self, own: Collection[int], top: int) -> set[int]:
-        below = self._max([number in own for number in range(top)]) if top > 0 else []
-        return {number for number, present in enumerate([*below, top >= 0]) if present}
+        present = [0] * (top + 1)
+        for number in own:
+            present[number] = 1
+        below = self._max(present[:top], torch.uint8) if top > 0 else []
+        return {number for number, found in enumerate([*below, top >= 0]) if found}
 
-    def _max(self, numbers: list[int]) -> list[int]:
-        tensor = torch.tensor(numbers, dtype=torch.int64, device=get_accelerator().current_device_name())
-        dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=self._group)
-        return tensor.tolist()
+    def _max(self, numbers: list[int], dtype: torch.dtype = torch.int64) -> list[int]:
+        with contextlib.nullcontext() if self._stream is None else switched_to(self._stream):
+            tensor = torch.tensor(numbers, dtype=dtype, device=get_accelerator().current_device_name())
+            dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=self.group)
+            return tensor.tolist()

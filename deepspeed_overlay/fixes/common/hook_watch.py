@@ -50,7 +50,7 @@ class HookWatch:
         self._in_forward = False  # or between several forwards and their backward
         self._alone = 0  # polls for which to go on reporting hooks that the others lacked, as they may come again
         self._gradients = 0  # since the last poll
-        self._poll_is_due, self._has_trained = True, False
+        self._has_polled = False
         self._reported = False
 
     @torch.compiler.disable
@@ -68,16 +68,11 @@ class HookWatch:
         self._gradients += 1
         self._in_forward = False
         self._made_in_last_pass = _hooks_made() > self._made_before_pass and self._made_in_this_pass()
-        if self._poll_is_due:
-            self._poll_is_due, self._has_trained = False, True
+        if not self._has_polled:
             self.poll()
         elif (self._listed or self._made_in_last_pass) and not self.on and not self._alone:
             self._muster(position)
         return self.on
-
-    def begin_backward_with_a_poll(self, needed: bool) -> None:
-        """For a caller that polls as a pass begins, when it can."""
-        self._poll_is_due = needed or not self._has_trained
 
     def poll(self) -> None:
         self.learn(*self._consensus.poll(self.news()))
@@ -87,7 +82,7 @@ class HookWatch:
         return [0] if self._listed or self._made_in_last_pass or self._made_in_this_pass() or self._alone else []
 
     def learn(self, news: Collection[int]) -> None:
-        self.on, self._gradients = bool(news), 0
+        self.on, self._gradients, self._has_polled = bool(news), 0, True
         self._alone = max(0, self._alone - 1)
         if self.on and not self._reported:
             self._reported = True

@@ -40,7 +40,7 @@ from .settings import BLOCK, switched_off
 from .torch_private import default_store
 
 # Raise this when a change alters the number, order, sizes or contents of a fix's collectives under the same terms.
-PROTOCOL = 3
+PROTOCOL = 4
 
 GRACE_SECONDS = 60.0
 
@@ -80,8 +80,8 @@ def every_rank_has_the_fixes() -> bool:
 
 def state_terms(engine: Any, fix: str, **terms: object) -> None:
     """Note that ``fix`` shapes this engine's collectives, and all that their sizes and order depend on."""
-    listed = ", ".join(f"{name}={value}" for name, value in terms.items())
-    vars(engine).setdefault("_collective_terms", []).append(f"{fix} ({listed})")
+    stated = ", ".join(f"{name}={value}" for name, value in terms.items())
+    vars(engine).setdefault("_collective_terms", []).append(f"{fix} ({stated})")
 
 
 def check_ranks_agree(engine: Any) -> None:
@@ -182,7 +182,7 @@ def _call_the_roll(store: Any, topic: str, now: int, ranks: Sequence[int], overd
             absent.append(rank)
     if absent:
         return (
-            f"the fixes are missing, switched off or out of date on {_named(absent)}, and in force here. "
+            f"the fixes are missing, switched off or out of date on {named(absent)}, and in force here. "
             "Ranks that differ would hang or mix up their gradients. Run `ds_overlay status` on each node, and list "
             "DS_OVERLAY in .deepspeed_env if you set it."
         )
@@ -190,7 +190,7 @@ def _call_the_roll(store: Any, topic: str, now: int, ranks: Sequence[int], overd
         return _disagreement(stated)
     if slow and overdue:
         return (
-            f"{_named(slow)} did not set up this ZeRO engine within the process group's timeout. "
+            f"{named(slow)} did not set up this ZeRO engine within the process group's timeout. "
             "Give every rank the same config, and run `ds_overlay status` on each node."
         )
     return None
@@ -200,7 +200,7 @@ def _disagreement(stated: dict[int, str]) -> str:
     ranks_by_terms = defaultdict(list)
     for rank, terms in stated.items():
         ranks_by_terms[terms].append(rank)
-    sides = _listed([f"{_named(side)}: {terms}" for terms, side in ranks_by_terms.items()], "\n  ")
+    sides = listed([f"{named(side)}: {terms}" for terms, side in ranks_by_terms.items()], "\n  ")
     return (
         f"the ranks would make different collectives, and hang or mix up their gradients.\n  {sides}\n"
         "Give every rank the same config and the same releases."
@@ -220,14 +220,14 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _named(ranks: list[int]) -> str:
+def named(ranks: list[int]) -> str:
     """As in "ranks 0, 8-15"."""
     runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda p: p[1] - p[0])]
-    listed = _listed([str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs], ", ")
-    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
+    numbers = listed([str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs], ", ")
+    return f"rank {numbers}" if len(ranks) == 1 else f"ranks {numbers}"
 
 
-def _listed(items: list[str], separator: str) -> str:
+def listed(items: list[str], separator: str) -> str:
     return separator.join(items if len(items) <= _MOST_NAMED else [*items[:_MOST_NAMED], "and others"])
 
 

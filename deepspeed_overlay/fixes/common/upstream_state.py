@@ -19,11 +19,6 @@ def mark_boundary(optimizer: Any, is_last: bool) -> None:
     optimizer.set_gradient_accumulation_boundary(is_last)
 
 
-def knows_boundaries(engine: Any) -> bool:
-    """Otherwise any backward may turn out to be the last."""
-    return bool(getattr(engine._config, "managed_gradient_accumulation", True))
-
-
 def held_by_user(param: Any) -> bool:
     """Whether ``param`` is inside ``GatheredParameters``."""
     return bool(getattr(param, CONTEXT_DEPTH, 0))

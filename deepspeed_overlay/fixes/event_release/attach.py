@@ -15,6 +15,7 @@ from ..common.consensus import Consensus
 from ..common.engine_log import Obstacles, fix_applies, report, report_lost_gains
 from ..common.hook_watch import HookWatch
 from ..common.rank_check import state_terms
+from ..common.stall_watch import watch_for_stalls
 from ..common.streams import BATCH_BYTES_PER_RANK, communication_stream
 from .budget import bytes_allowed
 from .gather import WeightGatherer, gathered_bytes
@@ -54,7 +55,8 @@ def attach_gather_schedule(engine: Any, optimizer: Any, more_obstacles: Obstacle
         budget_bytes = None if budget is None else bytes_allowed(budget)
         terms = {"coalesced": gatherer.coalesces, "has_memory_budget": budget is not None}
         state_terms(engine, "event_release", **vars(limits), **terms)
-        consensus = Consensus(params[0].ds_process_group)
+        watch_for_stalls(engine)
+        consensus = Consensus(max((p.ds_process_group for p in params), key=dist.get_world_size), gatherer.stream)
         gradients = _attach_gradient_release(engine, optimizer, limits, consensus) if trains else None
         schedule = GatherSchedule(offload.module, limits, gatherer, consensus, gradients, budget_bytes)
         coordinator.module_hooks = ModuleHooks(offload.module, schedule, gradients)
@@ -86,7 +88,6 @@ def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits, consen
         limits.prefetch_bytes if budget is None else budget,
         limits.outlier_bytes,
         limits.group_bytes,
-        upstream_state.knows_boundaries(engine),
     )
     state_terms(engine, "its gradients", reduce_bucket_size=optimizer.reduce_bucket_size)
     if engine.zero_overlap_comm() and optimizer.reduce_and_partition_stream is not None:

@@ -25,13 +25,14 @@ from ..common.backward_marks import mark
 from ..common.streams import current_stream
 from .forward_edits import Before
 from .groups import Group
+from .itinerary import Kind
 from .lean_linear import call_back_from_linear, is_plain_linear
 from .weight_states import GroupUser, is_gathered
 
 if TYPE_CHECKING:
     from .module_hooks import ModuleHooks
 
-_users = itertools.count(-1, -1)  # for ds_active_sub_modules, where DeepSpeed puts module ids from 0 up
+new_user = itertools.count(-1, -1).__next__  # for ds_active_sub_modules, where DeepSpeed puts module ids from 0 up
 
 
 class Call:
@@ -47,7 +48,7 @@ class Call:
         self.group = group
         self.params = params_of(module, group)
         self.linear = is_plain_linear(module)  # asked before the call, in which a hook may remove itself
-        self.user = next(_users) if group is None else GroupUser(next(_users))
+        self.user = new_user() if group is None else GroupUser(new_user())
         self.recompute = torch_private.in_backward()
         self.first_node = torch_private.next_node_number()
         self.inputs = self.inputs_left = 0
@@ -57,7 +58,7 @@ class Call:
         self.stream = current_stream()  # that its weights were claimed on
 
     def end_forward(self) -> None:
-        self.ended = next(_users)
+        self.ended = new_user()
 
     @property
     def hooks(self) -> "ModuleHooks":
@@ -87,7 +88,7 @@ class Call:
                 if self.group is not None and self.recompute:
                     torch_private.after_this_backward(self.end_backward)
                 hooks.in_backward[self] = None
-                hooks.schedule.acquire(self.params, self.user)
+                hooks.schedule.acquire(self.params, self.user, Kind.BACKWARD)
 
     def member_reached(self, params: list[Any]) -> None:
         """Backward may come in by a tensor that left the group by another way than its outputs."""
@@ -124,7 +125,7 @@ class Call:
         with hooks.lock:
             if self in hooks.in_backward:
                 del hooks.in_backward[self]
-                hooks.schedule.release(self.params, self.user)
+                hooks.schedule.copies.release(self.params, self.user)
 
 
 def mark_inputs(args: tuple[Any, ...], mark_input: Callable[[torch.Tensor], Any]) -> Any:

@@ -33,7 +33,7 @@ class ForwardEdits:
             if not param.ds_persist and param.ds_id not in self.edited:
                 doubtful = param.ds_id not in self._called or (
                     not _runs_only_torch(module)
-                    and (self._schedule.releases_early(param) or self._schedule.parks(param))
+                    and (self._schedule.copies.releases_early(param) or self._schedule.copies.parks(param))
                 )
                 has_norm = doubtful and param.is_floating_point() and param.element_size() > 1
                 befores.append((param, version_of(param), _norm(param) if has_norm else None))
@@ -66,8 +66,8 @@ class ForwardEdits:
 
     def _found(self, param: Any, in_time: bool) -> None:
         self.edited.add(param.ds_id)
-        early = self._schedule.releases_early(param)
-        at_once = in_time and (early or self._schedule.parks(param))
+        early = self._schedule.copies.releases_early(param)
+        at_once = in_time and (early or self._schedule.copies.parks(param))
         kept = self._schedule.keep_as_stock(param, at_once) or (in_time and not early)
         logger.warning(
             f"The weight {self._schedule.name_of(param)} was changed during forward. ZeRO-3 drops such a change when "

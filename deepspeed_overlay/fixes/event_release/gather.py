@@ -17,7 +17,7 @@ Note [Hand-back]
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -62,23 +62,28 @@ class WeightGatherer:
 
     def __init__(self, batch_bytes: int, launch_bytes: int = 0) -> None:
         """A copied message is full at ``batch_bytes``. A coalesced one costs no memory, and fills ``launch_bytes``."""
-        self._stream = None if get_accelerator().is_synchronized_device() else communication_stream()
+        self.stream = None if get_accelerator().is_synchronized_device() else communication_stream()
         self._device = torch.device(get_accelerator().current_device_name())
         self._batch_bytes = batch_bytes
         self._launch_bytes = max(batch_bytes, launch_bytes)
         self._coalesced_bytes = _COALESCED_BYTES_PER_RANK * dist.get_world_size()
         self.coalesces = can_coalesce(self._device)
 
-    def start(self, params: Sequence[Any], home: Stream) -> Iterator[tuple[Any, torch.Tensor, GatheredWeight]]:
-        """Start to gather ``params``, which every rank gives in the same order. ``home`` is the current stream."""
-        batches = [params] if len(params) == 1 else self._batches(params)
+    def start(
+        self, params: Sequence[Any], home: Stream, cut: Collection[int] = ()
+    ) -> Iterator[tuple[Any, torch.Tensor, GatheredWeight]]:
+        """Start to gather ``params``, which every rank gives in the same order. ``home`` is the current stream.
+
+        Those whose ids are in ``cut`` come from hpZ's secondary shards, which last from first use to the next step.
+        """
+        batches = [params] if len(params) == 1 else self._batches(params, cut)
         memory = self._allocate(batches)
-        if self._stream is not None:
-            self._stream.wait_stream(home)  # Note [Home stream]
+        if self.stream is not None:
+            self.stream.wait_stream(home)  # Note [Home stream]
         for batch, outputs in zip(batches, memory, strict=True):
-            with switched_to(self._stream):
-                _all_gather(batch, outputs, len(batch) > 1 and self._is_coalesced(batch[0]))
-            filled = None if self._stream is None else record_event(self._stream)
+            with switched_to(self.stream):
+                _all_gather(batch, outputs, len(batch) > 1 and self._is_coalesced(batch[0]), cut)
+            filled = None if self.stream is None else record_event(self.stream)
             for param, output in zip(batch, outputs, strict=True):
                 unpadded = output if param.ds_numel == param.ds_numel_aligned else output[: param.ds_numel]
                 yield param, unpadded.view(size=param.ds_shape), GatheredWeight(output, home, filled)
@@ -92,7 +97,7 @@ class WeightGatherer:
             for batch in batches
         ]
 
-    def _batches(self, params: Sequence[Any]) -> list[list[Any]]:
+    def _batches(self, params: Sequence[Any], cut: Collection[int]) -> list[list[Any]]:
         """Large weights alone and small ones together, in the order in which they are first needed."""
         batches: list[list[Any]] = []
         filling: dict[tuple[Any, torch.dtype, bool], tuple[list[Any], int]] = {}
@@ -102,7 +107,7 @@ class WeightGatherer:
             if nbytes >= full:
                 batches.append([param])
                 continue
-            kind = (_source(param)[1], get_allgather_dtype(param, param.ds_tensor), coalesced)
+            kind = (_source(param, cut)[1], get_allgather_dtype(param, param.ds_tensor), coalesced)
             batch, total = filling.pop(kind, ([], 0))
             if not batch:
                 batches.append(batch)
@@ -127,22 +132,22 @@ def gathered_bytes(param: Any) -> int:
     return int(param.ds_numel * param.ds_tensor.element_size())
 
 
-def _source(param: Any) -> tuple[torch.Tensor, Any]:
-    """The shard to send, and its group. Under hpZ that is the secondary shard, from first use to the next step."""
-    if param.ds_secondary_tensor is not None:
+def _source(param: Any, cut: Collection[int]) -> tuple[torch.Tensor, Any]:
+    """The shard to send, and its group."""
+    if param.ds_id in cut:
         return param.ds_secondary_tensor, param.ds_zero_param_process_group
     return param.ds_tensor, param.ds_process_group
 
 
-def _all_gather(params: Sequence[Any], outputs: list[torch.Tensor], coalesced: bool) -> None:
+def _all_gather(params: Sequence[Any], outputs: list[torch.Tensor], coalesced: bool, cut: Collection[int]) -> None:
     """One collective on the current stream, which also owns the temporaries.
 
     The call is a blocking one, which holds up the stream and not the host. Before torch 2.8 an asynchronous one would
     make NCCL call ``record_stream`` on the output.
     """
-    group, device = _source(params[0])[1], outputs[0].device
+    group, device = _source(params[0], cut)[1], outputs[0].device
     wire_dtype = get_allgather_dtype(params[0], params[0].ds_tensor)
-    shards = [_source(param)[0] for param in params]
+    shards = [_source(param, cut)[0] for param in params]
     if any(shard.device != device or shard.dtype != wire_dtype for shard in shards):
         shards = [shard.to(device, wire_dtype, non_blocking=True) for shard in shards]
     if len(params) == 1 and outputs[0].dtype == wire_dtype:

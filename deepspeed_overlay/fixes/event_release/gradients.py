@@ -3,17 +3,15 @@
 # DeepSpeed Team
 """Reduces ZeRO-3 gradients as they arrive, with no permanent bucket, and releases each at an event.
 
-A large gradient travels from where it lies, in one launch with the others of its module or group. Small ones wait in
-DeepSpeed's bucket list, and are copied into one message.
-
 Note [Same order]
-    A collective pairs whatever the ranks pass it. They run their modules in one order, but inside a module the order
-    of the gradients may depend on the data. So gradients leave, sorted, where a module's backward begins or ends. Each
-    step then compares a digest of what was sent, so that ranks that still disagree stop before they update a weight.
+    Inside a module the order of the gradients may depend on the data. So they become ready, sorted, where a module's
+    backward begins or ends. When a ready one leaves is up to the convoy. See Note [One order of calls].
 """
 
-from collections import Counter, defaultdict
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from deepspeed import comm as dist
@@ -29,37 +27,58 @@ from ..common.streams import (
     record_event,
     switched_to,
 )
+from ..repairs.leaf_gradients import set_gradient
 from .collectives import can_coalesce, reduce_scatter, reduce_scatter_each
 from .gradient_partition import GradientPartition
+from .launches import Launch, Packer
 from .release_queue import ReleaseQueue
 
 
+class Carrier(Protocol):
+    """Takes the gradients to the other ranks."""
+
+    def expect_gradients(self) -> str: ...
+
+    def offer(self, params: Sequence[Any]) -> None: ...
+
+    def end_gradients(self) -> None: ...
+
+
+@dataclass(slots=True)
+class _Gradient:
+    param: Any
+    producers: set[Stream]
+    taken: torch.Tensor | None = None  # else it is the weight's .grad
+
+
 class GradientRelease:
-    def __init__(
-        self, optimizer: Any, hooks: HookWatch, budget: int, block_bytes: int, group_bytes: int, knows_boundaries: bool
-    ) -> None:
+    carrier: Carrier
+
+    def __init__(self, optimizer: Any, hooks: HookWatch, budget: int, block_bytes: int, group_bytes: int) -> None:
         self.hooks = hooks
         self.partition = GradientPartition(optimizer)
         self._optimizer = optimizer
-        self._launch_bytes = group_bytes * can_coalesce(torch.device(get_accelerator().current_device_name()))
         # A batch is copied, so it stays well under one block of the model.
         batch_bytes = min(BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group), block_bytes // 2)
-        self._batch_numel = min(
-            optimizer.reduce_bucket_size, batch_bytes // optimizer.communication_data_type.itemsize
+        self.packer = Packer(
+            optimizer.get_param_comm_dtype,
+            min(optimizer.reduce_bucket_size, batch_bytes // optimizer.communication_data_type.itemsize),
+            group_bytes * can_coalesce(torch.device(get_accelerator().current_device_name())),
         )
-        self.arrived: dict[int, tuple[Any, set[Stream]]] = {}  # by ds_id, with the streams that produced them
+        self.arrived: dict[int, _Gradient] = {}  # by ds_id
+        self._ready: dict[int, list[_Gradient]] = {}  # by ds_id, the oldest first
         self._left_for_hooks: Counter[torch.dtype] = Counter()  # the elements that stock would have in each bucket
-        self._producers: dict[torch.dtype, set[Stream]] = defaultdict(set)
-        self._digest = 0
-        self._knows_boundaries = knows_boundaries  # else any backward may be the last before a step
+        self._has_sent_all = False
         self._queue = ReleaseQueue(budget)
 
     def add(self, param: Any) -> None:
         """Take the gradient that the current stream has just produced."""
         if param.grad is not None and getattr(param, "ds_grad_is_ready", True):
-            if self.hooks.gradient_arrived():
+            if self.hooks.gradient_arrived(self.carrier.expect_gradients()):
                 self._leave_for_hooks(param)
-            self.arrived.setdefault(param.ds_id, (param, set()))[1].add(current_stream())
+            if param.ds_id not in self.arrived:
+                self.arrived[param.ds_id] = _Gradient(param, set())
+            self.arrived[param.ds_id].producers.add(current_stream())
 
     def needs_hook_count(self) -> bool:
         """DeepSpeed walks every weight to learn when backward will end, even if autograd is going to tell it."""
@@ -68,12 +87,17 @@ class GradientRelease:
     def at_module_edge(self) -> None:
         """See Note [Same order]."""
         if not self.hooks.on:
-            self._send_arrived(sorted(self.arrived))
+            self._make_ready(sorted(self.arrived))
 
-    def send_the_rest(self, comm_dtype: torch.dtype) -> None:
+    def send_the_rest(self) -> None:
+        """DeepSpeed asks once for each dtype."""
+        if self._has_sent_all:
+            return
         self.partition.restore()
-        self._send_arrived(sorted(self.arrived))
-        self._flush(comm_dtype)
+        self.carrier.expect_gradients()
+        self._make_ready(sorted(self.arrived))
+        self.carrier.end_gradients()
+        self._has_sent_all = True
         if (stream := self._optimizer.reduce_and_partition_stream) is not None:
             stream.wait_stream(current_stream())  # DeepSpeed zeroes the sums that got nothing, and that may be all
 
@@ -81,79 +105,86 @@ class GradientRelease:
         self._queue.drain()
 
     def finish(self) -> None:
-        """Ends a backward. See Note [Same order]."""
+        """Ends a backward."""
         self._queue.drain()
         self._left_for_hooks.clear()
-        if upstream_state.at_boundary(self._optimizer) or not self._knows_boundaries:
-            extremes = torch.tensor([self._digest, -self._digest], device=get_accelerator().current_device_name())
-            self._digest = 0
-            dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=self._optimizer.dp_process_group)
-            if extremes.sum().item():
-                raise RuntimeError(
-                    "The ranks produced their ZeRO-3 gradients in different orders. Make the module that picks "
-                    "weights by its data a leaf module, with deepspeed.utils.set_z3_leaf_modules(model, [ItsClass])."
-                )
+        self._has_sent_all = False
+
+    def abandon(self) -> None:
+        """A backward may have raised. What it left in ``.grad`` stays there, for ``zero_grad`` or the next one."""
+        for ds_id, gradients in self._ready.items():
+            if gradients[-1].taken is None:
+                self.arrived.setdefault(ds_id, gradients[-1]).producers.update(gradients[-1].producers)
+        self._ready.clear()
+        self._has_sent_all = False
+
+    def ready_ids(self) -> list[int]:
+        return sorted(self._ready)
+
+    def count_ready(self, param: Any) -> int:
+        return len(self._ready.get(param.ds_id, ()))
+
+    def has_ready(self, params: Sequence[Any]) -> bool:
+        return all(param.ds_id in self._ready for param in params)
+
+    def worth_sending(self) -> list[int]:
+        params = [self._ready[ds_id][0].param for ds_id in self.ready_ids()]
+        return [param.ds_id for param in self.packer.worth_sending(params)]
 
     def _leave_for_hooks(self, param: Any) -> None:
         """As on stock, gradients stay until the next one doesn't fit in the user's bucket."""
-        dtype_of = self._optimizer.get_param_comm_dtype
+        dtype_of = self.packer.dtype_of
         comm_dtype = dtype_of(param)
         if self._left_for_hooks[comm_dtype] + param.ds_numel > self._optimizer.reduce_bucket_size:
-            others = (other for other, _ in self.arrived.values() if other is not param)
-            self._send_arrived(sorted(other.ds_id for other in others if dtype_of(other) is comm_dtype))
-            self._flush(comm_dtype)
+            others = (other.param for other in self.arrived.values() if other.param is not param)
+            self._make_ready(sorted(other.ds_id for other in others if dtype_of(other) is comm_dtype))
             del self._left_for_hooks[comm_dtype]
         self._left_for_hooks[comm_dtype] += param.ds_numel
         if torch_private.has_views(param.grad):  # a hook may write to it, and it may be an activation's gradient too
             param.grad.data = param.grad.detach().clone()
 
-    def _send_arrived(self, ds_ids: list[int]) -> None:
-        launches: list[tuple[list[Any], torch.dtype, set[Stream]]] = []
-        room, kind = 0, None
-        for param, producers in [self.arrived.pop(ds_id) for ds_id in ds_ids]:
-            if param.grad is None:  # zero_grad() has followed a backward that raised
+    def _make_ready(self, ds_ids: list[int]) -> None:
+        new = []
+        for ds_id in ds_ids:
+            gradient = self.arrived.pop(ds_id)
+            if (param := gradient.param).grad is None:  # zero_grad() has followed a backward that raised
                 continue
-            comm_dtype = self._optimizer.get_param_comm_dtype(param)
-            if param.ds_numel < self._batch_numel:
-                self._add_to_batch(param, comm_dtype, producers)
-                continue
-            if param.grad.nbytes > room or kind != (comm_dtype, param.ds_process_group):
-                launches.append(([], comm_dtype, set()))
-                room, kind = self._launch_bytes, (comm_dtype, param.ds_process_group)
-            launches[-1][0].append(param)
-            launches[-1][2].update(producers)
-            room -= param.grad.nbytes
-        for params, comm_dtype, producers in launches:
-            self._reduce(params, comm_dtype, producers, copied=False)
+            waiting = self._ready.setdefault(ds_id, [])
+            if waiting and waiting[-1].taken is None:  # two checkpointed segments share the weight
+                waiting[-1].producers |= gradient.producers
+            else:
+                waiting.append(gradient)
+                new.append(param)
+            if self.hooks.on:  # they would no longer find it on stock
+                waiting[-1].taken, param.grad = param.grad, None
+        if new:
+            self.carrier.offer(new)
 
-    def _add_to_batch(self, param: Any, comm_dtype: torch.dtype, producers: set[Stream]) -> None:
-        bucket = self._optimizer.ipg_buckets[comm_dtype]
-        if bucket.params and bucket.params[0].ds_process_group is not param.ds_process_group:
-            self._flush(comm_dtype)
-        self._producers[comm_dtype] |= producers
-        bucket.params.append(param)
-        bucket.elements += param.ds_numel
-        if bucket.elements >= self._batch_numel:
-            self._flush(comm_dtype)
-
-    def _flush(self, comm_dtype: torch.dtype) -> None:
-        bucket = self._optimizer.ipg_buckets[comm_dtype]
-        # A weight is listed twice if two checkpointed segments share it, and has no gradient after zero_grad().
-        by_id = {param.ds_id: param for param in bucket.params if param.grad is not None}
-        bucket.clear_params()
-        producers = self._producers.pop(comm_dtype, set())
-        if by_id:
-            self._reduce([by_id[ds_id] for ds_id in sorted(by_id)], comm_dtype, producers, copied=True)
+    def _take(self, param: Any, producers: set[Stream]) -> torch.Tensor:
+        """Its oldest gradient that is ready, or zeros. Adds the streams that have written that to ``producers``."""
+        tensor = None
+        if waiting := self._ready.get(param.ds_id):
+            gradient = waiting.pop(0)
+            if not waiting:
+                del self._ready[param.ds_id]
+            producers |= gradient.producers
+            if (tensor := gradient.taken) is None:
+                tensor, param.grad = param.grad, None
+                if param.ds_id in self.arrived:  # autograd has added to it
+                    producers |= self.arrived.pop(param.ds_id).producers
+        if tensor is None:
+            producers.add(current_stream())
+            return _zeros_for(param)
+        if tensor.numel() != param.ds_numel:
+            raise RuntimeError(f"{param.ds_summary()} has a gradient of {tensor.numel()} elements")
+        return tensor
 
     @torch.no_grad()
-    def _reduce(self, params: list[Any], comm_dtype: torch.dtype, producers: set[Stream], copied: bool) -> None:
+    def send(self, launch: Launch) -> None:
         self.partition.restore()
-        optimizer, gradients = self._optimizer, [param.grad for param in params]
-        for param, gradient in zip(params, gradients, strict=True):
-            if gradient.numel() != param.ds_numel:
-                raise RuntimeError(f"{param.ds_summary()} has a gradient of {gradient.numel()} elements")
-            param.grad = None
-            self._digest = (self._digest * 1_000_003 + param.ds_id + 1) % (2**61 - 1)
+        optimizer, params = self._optimizer, launch.params
+        producers: set[Stream] = set()
+        gradients = [self._take(param, producers) for param in params]
         stream = optimizer.reduce_and_partition_stream
         if stream is not None:
             for producer in producers:
@@ -161,8 +192,8 @@ class GradientRelease:
         try:
             with switched_to(stream):
                 if optimizer.enable_sanity_checks:
-                    assert_ints_same_as_other_ranks([param.ds_id for param in params])
-                partitions = _reduce_scatter(gradients, comm_dtype, params[0].ds_process_group, copied)
+                    assert_ints_same_as_other_ranks(launch.ids)
+                partitions = _reduce_scatter(gradients, launch.dtype, params[0].ds_process_group, launch.copied)
                 if optimizer.sequence_parallel_size != 1:
                     partitions = [part * optimizer.sequence_parallel_size for part in partitions]
                 dtypes = map(optimizer._grad_accumulation_dtype, params)
@@ -171,6 +202,10 @@ class GradientRelease:
         finally:
             if stream is not None:
                 self._queue.push(gradients, frozenset(producers), record_event(stream))
+
+
+def _zeros_for(param: Any) -> torch.Tensor:
+    return torch.zeros(param.ds_numel, dtype=param.dtype, device=get_accelerator().current_device_name())
 
 
 def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: Any, copied: bool) -> list[torch.Tensor]:
@@ -216,7 +251,12 @@ def _add_to_sums(optimizer: Any, params: list[Any], parts: list[torch.Tensor]) -
     usual = not optimizer.offload_optimizer and "partition_grads" not in vars(optimizer)
     ids = [param.ds_id for param in params if 0 < param.ds_numel == param.ds_numel_aligned]
     if begun is None or not usual or len(ids) < len(params) or not (begun.isdisjoint(ids) or begun.issuperset(ids)):
+        later = [(param, param.grad) for param in params if param.grad is not None]  # which it would drop
+        for param, _ in later:
+            param.grad = None
         optimizer.partition_grads(params, parts)
+        for param, gradient in later:
+            set_gradient(param, gradient)
         return
     sums, adds = upstream_state.gradient_sums(optimizer, ids), ids[0] in begun  # else they are the last step's
     if len(ids) == 1:  # as is any that could overflow the batched kernels (pytorch#156261)

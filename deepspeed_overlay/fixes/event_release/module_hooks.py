@@ -6,10 +6,12 @@
 They stand in for DeepSpeed's four hooks per module, which cost more host time than a small layer takes on the device.
 """
 
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -20,14 +22,15 @@ from deepspeed.utils import z3_leaf_module
 from ..common import torch_private
 from ..common.backward_marks import mark
 from ..common.hook_watch import discount_hooks
-from .calls import Call, mark_inputs, mark_outputs, params_of
+from .calls import Call, mark_inputs, mark_outputs, new_user, params_of
 from .forward_edits import Before, ForwardEdits
 from .gradients import GradientRelease
+from .itinerary import Kind
 from .lean_linear import is_plain_linear
 from .released_reads import explain
 from .saved_views import unpin_saved_views
 from .schedule import GatherSchedule
-from .weight_states import unpark
+from .weight_states import is_gathered
 
 _plain_mark = functools.partial(mark, callback=None)
 
@@ -51,6 +54,8 @@ class ModuleHooks:
         self._in_members: list[_MemberCall] = []
         self._edits = ForwardEdits(schedule)
         self._trains_in_eval_mode = False
+        for param in model.parameters():
+            param.ds_hooks = weakref.ref(self)  # a weight doesn't keep its engine
 
     def register(self, root: Any) -> list[Any]:
         """Hook ``root`` and the modules under it. Returns the handles."""
@@ -66,7 +71,8 @@ class ModuleHooks:
         return handles
 
     def begin_pass(self) -> None:
-        if not torch_private.in_backward():  # else checkpointing is recomputing the whole model
+        calls_itself = self._in_forward and self.schedule.convoy.place is not None
+        if not calls_itself and not torch_private.in_backward():  # else checkpointing is recomputing the whole model
             self._end_calls_in_backward()
             self._trains_in_eval_mode &= not self._model.training
             in_training_mode = self._model.training or self._trains_in_eval_mode
@@ -74,20 +80,21 @@ class ModuleHooks:
 
     def at_module_edge(self) -> None:
         """A module's backward begins or ends."""
-        if self.schedule.evaluating:
+        if self.schedule.copies.evaluating:
             self._trains_in_eval_mode = not self._model.training
-            self.schedule.begin_backward()
+            self.schedule.copies.begin_backward()
         if self._gradients is not None and self._gradients.arrived:
             self._gradients.at_module_edge()
 
     def end_backward(self) -> None:
         self._end_calls_in_backward()
-        self.schedule.release_idle()
+        self.schedule.end_backward()
+        if self.schedule.convoy.place is None:
+            self.schedule.copies.release_idle()
         self._measure()
 
     def begin_step(self, optimizer: Any) -> None:
-        if self.schedule.parking is not None:
-            self.schedule.parking.begin_step(optimizer)
+        self.schedule.begin_step(optimizer)
 
     def end_step(self) -> None:
         self.schedule.gather_persistent()
@@ -102,11 +109,42 @@ class ModuleHooks:
         self._end_calls_in_backward()
         self.schedule.forget_copies()
 
+    def borrow(self, param: Any) -> bool:
+        """The module in forward has looked up another's weight, which is released. Returns whether there is one."""
+        if self._innermost is None:
+            return False
+        register_external_parameter(self._in_forward[-1][0], param)
+        self.schedule.regain([param], self._innermost.user)
+        return True
+
+    @contextlib.contextmanager
+    def lend(self, param: Any) -> Iterator[None]:
+        """Has ``param`` gathered for a moment, outside the calls that it belongs to."""
+        user = new_user()
+        with self.lock:
+            self.schedule.regain([param], user)
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.schedule.copies.release([param], user)
+
+    def _pass_to_caller(self, module: Any, param: Any) -> None:
+        """``module`` returned a weight, which must stay gathered for whoever called it."""
+        callers = parameter_offload.FWD_MODULE_STACK
+        if not any(id(param) in caller._external_params for caller in callers):
+            param.is_external_param = True
+            register_external_parameter(callers[-1], param)
+            module._external_params.pop(id(param), None)
+            if not is_gathered(param):
+                with self.lend(param):
+                    pass  # it stays
+
     def _end_calls_in_backward(self) -> None:
         """Release for the calls whose inputs got no gradient, and for those of a backward that raised."""
         while self.in_backward:
             call, _ = self.in_backward.popitem()
-            self.schedule.release(call.params, call.user)
+            self.schedule.copies.release(call.params, call.user)
         self._edits.end_pass()
 
     @torch.compiler.disable
@@ -114,7 +152,7 @@ class ModuleHooks:
         """No hook runs for a ``KeyboardInterrupt``. The model may call itself, so its own hooks can't tell."""
         while self._in_forward:
             call = self._pop_call()
-            self.schedule.release(call.params, call.user)
+            self.schedule.copies.release(call.params, call.user)
         self._in_members.clear()
         if self._gradients is not None:
             self._gradients.hooks.begin_forward()
@@ -131,14 +169,12 @@ class ModuleHooks:
                 return self._before_member(head, module, member.params, args)
         call = Call(self, module, self.schedule.groups.groups.get(module))
         if not self._in_forward and not call.recompute and module is not self._model:  # it begins no pass
-            unpark(module.parameters() if self.schedule.parking else ())
-            if self.schedule.watches_shards_of(module):
-                self.schedule.refresh(every_rank_comes=False)
+            self.schedule.begin_call(module)
         self._in_forward.append((module, call))
         self._innermost = call
         parameter_offload.FWD_MODULE_STACK.append(module)  # where DeepSpeed registers the external weights it finds
         if call.params:
-            self.schedule.acquire(call.params, call.user, call.recompute)
+            self.schedule.acquire(call.params, call.user, Kind.RECOMPUTE if call.recompute else Kind.FORWARD)
             if _may_unpin(call.recompute):
                 call.befores = self._edits.before(module, params_of(module) if call.group else call.params)
                 call.befores += self._edits.versions(call.group.params if call.group else ())
@@ -176,8 +212,9 @@ class ModuleHooks:
         if not self._in_forward or self._in_forward[-1][0] is not module:
             return self._after_member(output) if self._in_members and self._in_members[-1].module is module else None
         call = self._pop_call()
-        if output is None:
-            explain(sys.exc_info()[1])
+        error = sys.exc_info()[1] if output is None else None
+        if error is not None:
+            explain(error)
         if module._external_params:
             call.params = params_of(module, call.group)  # it may have found more
         if self.schedule.is_learning:
@@ -189,7 +226,7 @@ class ModuleHooks:
         for value in outputs or getattr(output, "__dict__", {}).values():
             param = value if hasattr(value, "ds_id") else getattr(value, "ds_param_alias", None)
             if isinstance(param, torch.Tensor):
-                _pass_to_caller(module, param)
+                self._pass_to_caller(module, param)
         if call.params:
             if _may_unpin(call.recompute):
                 self._edits.after(call.befores)
@@ -198,26 +235,14 @@ class ModuleHooks:
                     unpin_saved_views(
                         [p for p in pinned if p.ds_id not in self._edits.edited], outputs, call.first_node
                     )
-            self.schedule.release(call.params, call.user, call.recompute)
+            self.schedule.copies.release(call.params, call.user, call.recompute)
         if torch_private.has_backward_hooks(module):  # a leaf's, for which torch hooks the inputs and the outputs
             discount_hooks((call.inputs > 0 and torch.is_grad_enabled()) + any(t.requires_grad for t in outputs))
         if not self._in_forward and not call.recompute:
-            if not torch.is_grad_enabled():
-                self.schedule.release_idle()  # no backward follows
-            self.schedule.watch_shards()
+            self.schedule.end_call(module, has_raised=error is not None)
             self._measure()
         return marked
 
 
 def _may_unpin(recompute: bool) -> bool:
     return torch.is_grad_enabled() and not recompute and not torch_private.functorch_is_active()
-
-
-def _pass_to_caller(module: Any, param: Any) -> None:
-    """``module`` returned a weight, which must stay gathered for whoever called it."""
-    callers = parameter_offload.FWD_MODULE_STACK
-    if not any(id(param) in caller._external_params for caller in callers):
-        param.is_external_param = True
-        register_external_parameter(callers[-1], param)
-        module._external_params.pop(id(param), None)
-        param.all_gather()

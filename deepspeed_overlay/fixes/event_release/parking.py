@@ -18,6 +18,7 @@ class Parking:
     def __init__(self, weights: WeightStates, budget_bytes: int, consensus: Consensus, trains: bool) -> None:
         self.budget = MemoryBudget(budget_bytes, consensus, self._parked_bytes, trains)
         self._weights = weights
+        self._uses: Sequence[Sequence[Any]] = ()
         self._candidates: list[Any] = []
         self._updated: set[int] | None = None  # while a step begins, the weights that it will change
 
@@ -26,12 +27,13 @@ class Parking:
         self.budget.begin_pass(is_typical=not any(map(upstream_state.held_by_user, model.parameters())))
         parked = self._weights.having(State.PARKED)
         unpark(differ_from_their_shards([(param, param.ds_residence.unclaimed) for param in parked]))
-        return self._weights.parks - {param.ds_id for param in self._weights.having(State.PARKED)}
+        intact = (*self._weights.having(State.PARKED), *self._weights.having(State.KEPT))  # the latter are watched
+        return self._weights.parks - {param.ds_id for param in intact}
 
-    def choose(self, new_uses: Sequence[Sequence[Any]] | None, outlier_bytes: int, edited: Collection[int]) -> None:
-        """Every rank calls this as a pass begins, with the plan's uses if the plan is new."""
-        if new_uses is not None:
-            self._candidates = by_worth(new_uses, outlier_bytes)
+    def choose(self, uses: Sequence[Sequence[Any]], outlier_bytes: int, edited: Collection[int]) -> None:
+        """Every rank calls this as a pass begins, with the plan's uses. They are one object while the plan holds."""
+        if uses is not self._uses:
+            self._uses, self._candidates = uses, by_worth(uses, outlier_bytes)
         self._weights.parks = self.budget.choose(self._candidates).difference(edited)
         unpark(param for param in self._weights.having(State.PARKED) if param.ds_id not in self._weights.parks)
 

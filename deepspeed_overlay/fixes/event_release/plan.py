@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""When to gather and release each ZeRO-3 weight, worked out once from the recorded trace.
+"""When to gather and release each ZeRO-3 weight, worked out once from the steps of a pass.
 
-The plan depends on the trace and the limits alone, never on timing, so every rank reaches the same one.
+The plan depends on the steps and the limits alone, never on timing, so every rank reaches the same one.
 """
 
 import bisect
@@ -11,7 +11,7 @@ import enum
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ class Step(NamedTuple):
 
     weights: Sequence[Weight]
     recompute: bool = False
+    held: Collection[int] = ()  # the ids of those that an earlier step is still using
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class GatherPlan:
     def __init__(self, steps: Sequence[Step], limits: Limits) -> None:
         self._uses: dict[int, list[int]] = defaultdict(list)
         self._kept: set[tuple[int, int]] = set()  # (weight id, step) of each use that the next use reuses
+        self._open: set[tuple[int, int]] = set()  # and of each other that lasts until then
         self._numel_before = _moved_before(steps, lambda weight: weight.numel)
         # Stock's prefetch also keeps whatever it reaches, which in a small model is everything.
         whole = sum(weight.numel for weight in {weight for step in steps for weight in step.weights})
@@ -94,7 +96,7 @@ class GatherPlan:
         done = bisect.bisect_left(uses, steps_done)
         if not 0 < done < len(uses):
             return Reuse.NONE
-        if (weight_id, uses[done - 1]) in self._kept:
+        if (use := (weight_id, uses[done - 1])) in self._kept or use in self._open:
             return Reuse.PLANNED
         distance = self._numel_before[uses[done]] - self._numel_before[steps_done]
         return Reuse.ON_STOCK if distance < self._stock_distance else Reuse.NONE
@@ -116,6 +118,8 @@ class GatherPlan:
                 uses = self._uses[weight.id]
                 if uses and (weight.persistent or worth_keeping(uses[-1], index)):
                     self._kept.add((weight.id, uses[-1]))
+                elif uses and weight.id in step.held:
+                    self._open.add((weight.id, uses[-1]))
                 else:
                     gathers.append(_Gather(weight, index, uses[-1] if uses else -1))
                 uses.append(index)
@@ -145,6 +149,6 @@ class GatherPlan:
                     live += weight.numel
                     cursor += 1
             released = [w for w in step.weights if not w.persistent and (w.id, index) not in self._kept]
-            live -= sum(weight.numel for weight in released)
+            live -= sum(weight.numel for weight in released if (weight.id, index) not in self._open)
             outliers.difference_update(weight.id for weight in released)
         return prefetch

@@ -42,6 +42,11 @@ def is_scheduled(weight: torch.Tensor) -> bool:
     return hasattr(weight, "ds_residence")
 
 
+def hooks_of(weight: Any) -> Any:
+    """The ``ModuleHooks`` that gather it, if there are any. Other ranks may not be here, so all gathers go by them."""
+    return weight.ds_hooks() if hasattr(weight, "ds_hooks") else None
+
+
 def is_released(weight: torch.Tensor) -> bool:
     status = getattr(weight, "ds_status", None)  # checkpointing gives a plain tensor
     return status is partition_parameters.ZeroParamStatus.NOT_AVAILABLE
@@ -52,12 +57,15 @@ def gathered_for_one_node(weight: Any) -> Iterator[None]:
     """A node that runs outside its module's backward finds ``weight`` released, and leaves it so."""
     if not is_released(weight):
         yield
-        return
-    weight.all_gather()
-    try:
-        yield
-    finally:
-        weight.partition()
+    elif (hooks := hooks_of(weight)) is not None:
+        with hooks.lend(weight):
+            yield
+    else:
+        weight.all_gather()
+        try:
+            yield
+        finally:
+            weight.partition()
 
 
 def _saved_tensors(outputs: Sequence[torch.Tensor], first_node: int) -> Iterator[Any]:

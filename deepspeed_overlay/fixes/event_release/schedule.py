@@ -1,41 +1,38 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Gathers and releases ZeRO-3 weights for the modules that ask, and prefetches by the plan.
-
-Note [Recomputed weights]
-    A weight that checkpointing has recomputed with is about to run backward, so it stays, plan or no plan. A frozen
-    one must: checkpointing saves the parameter itself and checks its shape. It may have no backward of its own to
-    release it, so whatever is left goes when the next segment is recomputed.
-
-Note [What stock keeps]
-    Stock leaves a weight gathered if its next use is within the reuse distance, and scripts have come to rely on that.
-    An evaluation makes no collective after its first pass, so the ranks need not keep in step, and we keep the same
-    weights then. In training we release them, unless the script turns out to read or edit one meanwhile.
+"""Opens and closes the legs of each ZeRO-3 pass as the script runs, and gathers for the modules that ask.
 
 Note [No stale copy]
     A weight that stays gathered between passes has its shard watched. Each pass begins by releasing, on all ranks,
     those whose shard any rank has written. See Note [Poll or muster].
 """
 
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from deepspeed.utils import logger
-from torch.nn import Parameter
 
-from ..common import upstream_state
+from ..common import torch_private, upstream_state
 from ..common.consensus import Consensus
 from ..common.streams import current_stream
-from .gather import WeightGatherer, gathered_bytes, travels_as_it_is
+from .convoy import Convoy
+from .copies import Copies
+from .gather import WeightGatherer, travels_as_it_is
 from .gradients import GradientRelease
 from .groups import GroupFinder
+from .holdings import Weights
+from .itinerary import Kind
+from .meetings import Word
 from .parking import Parking
-from .plan import Limits, Reuse
+from .plan import Limits
 from .released_reads import EarlyReads
+from .rounds import Rounds
+from .route import Place
 from .shard_watch import ShardWatch
-from .trace import GatherTrace
-from .weight_states import State, WeightStates, is_gathered
+from .weight_states import State, WeightStates, is_gathered, unpark
 
 
 class GatherSchedule:
@@ -49,22 +46,25 @@ class GatherSchedule:
         budget_bytes: int | None = None,
     ) -> None:
         """An engine that doesn't train has no ``gradients``."""
-        self.evaluating = False  # Note [What stock keeps]
         self._model = model
         self._limits = limits
         self._consensus = consensus
         self._gradients = gradients
         self._persistent = [param for param in model.parameters() if param.ds_persist]
-        self._weights = WeightStates(gatherer)
-        self._trace = GatherTrace(limits)
+        self._weights, params = WeightStates(gatherer), Weights(model)
+        rounds = Rounds(model, params, self._weights, gradients, consensus, limits.outlier_bytes)
+        self.convoy = Convoy(rounds, consensus, limits)
+        self.copies = Copies(self.convoy, consensus, limits, EarlyReads(self._serve_read))
+        self.convoy.rider = weakref.proxy(self.copies)
+        if gradients is not None:
+            gradients.carrier = weakref.proxy(self)
         self._shards = ShardWatch()
-        self._reads = EarlyReads(self._serve_read)
-        self._as_stock: set[int] = set()  # the weights that all ranks keep as stock does
-        self._wanted: set[int] = set()  # and those that this rank will ask for at the next poll
-        self._written: set[int] = set()  # the shards that it will report then
-        self._recomputed_numel = 0
-        self._recomputing = False
-        self.groups = GroupFinder(model, limits.group_bytes)
+        self._wanted: set[int] = set()  # the weights that this rank will ask at the next poll to keep as stock does
+        self._written: set[int] = set()  # and the shards that it will report then
+        self._called = model  # the module of the latest outermost call
+        self._numbers: dict[Any, int] = {}
+        self._pass_is_silent = True
+        self.groups = GroupFinder(model, params, limits.group_bytes)
         self.parking = None
         if budget_bytes is not None:
             self.parking = Parking(self._weights, budget_bytes, consensus, gradients is not None)
@@ -72,146 +72,106 @@ class GatherSchedule:
     @property
     def is_learning(self) -> bool:
         """Whether this pass is one to find groups in."""
-        return not (self._trace.on_plan or self.evaluating)
+        return self.convoy.place is not None and not (self.convoy.on_plan or self.copies.evaluating)
 
     def begin_pass(self, evaluating: bool) -> None:
-        self.evaluating = evaluating
-        self.release_idle()
-        replans = self._trace.begin_pass()
-        gathers = replans or not all(map(is_gathered, self._trace.planned() or self._model.parameters()))
-        if self._gradients is not None and not evaluating:
-            self._gradients.hooks.begin_backward_with_a_poll(needed=not gathers)
+        convoy = self.convoy
+        convoy.abandon()
+        convoy.begin_pass()
+        self.copies.evaluating, self._called, self._pass_is_silent = evaluating, self._model, True
+        self.copies.release_idle()
+        needed = (not convoy.is_uneven and convoy.route.forward_weights()) or self._model.parameters()
+        gathers = (convoy.has_learned and not evaluating) or not all(map(is_gathered, needed))
         if self.parking is not None:
             self._written.update(self.parking.begin_pass(self._model))
-        self.refresh(every_rank_comes=gathers)
-        if replans:
-            self.groups.regroup(self._consensus.poll(self.groups.unfit())[0], self._as_stock)
-        if not evaluating and self.groups.adopt():  # an evaluation must stay on the plan, to keep what stock does
-            self._trace.expect_other_steps()
-        if self.parking is not None and gathers:
-            uses = self._trace.planned_uses() if replans else None
-            self.parking.choose(uses, self._limits.outlier_bytes, self._as_stock)
-
-    def refresh(self, every_rank_comes: bool) -> None:
-        """See Note [No stale copy]."""
-        written = self._shards.changed()
-        self._written.update(param.ds_id for param in written)
-        if every_rank_comes or (written and self._consensus.muster(f"{self._trace.step}/shards")):
-            self._poll()
-        elif written:
-            logger.warning(
-                f"The shard of {self.name_of(written[0])} was written, but the other ranks haven't come to gather it "
-                "again, so this pass uses the old weight. After writing to a shard, call "
-                "engine.empty_partition_cache() on every rank."
-            )
+        if self._note_writes(every_rank_comes=gathers):
+            self._open_forward()
         self.watch_shards()
 
-    def watches_shards_of(self, module: Any) -> bool:
-        return self._shards.watches_any(module.parameters())
+    def begin_call(self, module: Any) -> None:
+        """Of a part of the model, from outside it."""
+        if self.convoy.place == Place.BACKWARD:
+            self.convoy.abandon()
+        self._called = module
+        unpark(module.parameters() if self.parking else ())
+        if self._shards.watches_any(module.parameters()):
+            if self._note_writes(every_rank_comes=False):
+                self.convoy.close()
+                self._poll()
+            self.watch_shards()
 
-    def watch_shards(self) -> None:
-        """The weights that will outlast this pass are as new as their shards, unless they are watched already."""
-        lasting = self._persistent + (self._weights.having(State.KEPT) if self.evaluating else [])
-        self._shards.watch(param for param in lasting if is_gathered(param) and not upstream_state.held_by_user(param))
+    def end_call(self, module: Any, has_raised: bool) -> None:
+        """Of the model or a part, from outside it. The model's own hooks may call a part."""
+        if self.convoy.place is not None and (self.convoy.place != Place.FORWARD or module is self._model):
+            (self.convoy.abandon if has_raised else self.convoy.close)()
+        if not torch.is_grad_enabled() and self.convoy.place is None:
+            self.copies.release_idle()  # no backward follows
+        self.watch_shards()
 
-    def acquire(self, params: Sequence[Any], user: int, recompute: bool = False) -> None:
+    def acquire(self, params: Sequence[Any], user: int, kind: Kind) -> None:
         """Make ``params`` readable on the current stream until ``user`` releases them."""
-        was_on_plan = self._trace.on_plan
-        upcoming = self._trace.advance(params, recompute)
-        for param in params:
-            param.ds_active_sub_modules.add(user)
-            if type(param) is not Parameter:
-                self._reads.unwatch(param)
-        if was_on_plan and not self._trace.on_plan:
-            self._weights.discard_prefetched()
-            if not self._recomputing:
-                self._reconsider_kept()
-        if recompute and not self._recomputing:  # Note [Recomputed weights]
-            self._recomputed_numel = 0
-            self._reconsider_kept()
-        self._recomputing = recompute
         stream = current_stream()
-        self._weights.prefetch(params, stream)
-        if upcoming:
-            self._weights.prefetch(upcoming, stream)
-        for param in params:
-            arrived = self._weights.claim(param, stream)
-            if arrived and self._gradients is not None and gathered_bytes(param) > self._limits.outlier_bytes:
-                self._gradients.drain()  # its gradient is about to set the peak
+        self.copies.begin_visit(params, kind is Kind.RECOMPUTE)
+        if self.convoy.place is not None or self._open_if_needed(params):
+            self.convoy.visit(kind, params, stream)
+        self.copies.claim(params, user, stream)
 
-    def regain(self, params: Sequence[Any], user: int) -> None:
-        """Gather at once what is missing of ``params``, which is no step of the trace."""
+    def regain(self, params: Sequence[Any], user: int | None) -> None:
+        """As ``acquire``, between the calls of modules."""
         stream = current_stream()
-        for param in params:
-            param.ds_active_sub_modules.add(user)
-            self._reads.unwatch(param)
-        self._weights.prefetch(params, stream)
-        for param in params:
-            self._weights.claim(param, stream)
+        if self.convoy.place is not None or (self._weights.lacking(params) and self._open_if_needed(params)):
+            self.convoy.visit(Kind.AFRESH, params, stream)
+        self.copies.claim(params, user, stream)
+
+    def expect_gradients(self) -> str:
+        if self.convoy.place is None:
+            self._open_backward()
+        return self.convoy.position
+
+    def offer(self, params: Sequence[Any]) -> None:
+        self.expect_gradients()
+        self.convoy.offer(params)
+
+    def end_gradients(self) -> None:
+        self.convoy.close()
+
+    def end_backward(self) -> None:
+        """One inside a forward is a part of that leg."""
+        if self.convoy.place == Place.BACKWARD:
+            self.convoy.close()
+
+    def begin_step(self, optimizer: Any) -> None:
+        self.convoy.abandon()
+        self.convoy.meet(Word(Place.STEP))
+        if self._gradients is not None:
+            self._gradients.drain()
+        if self.parking is not None:
+            self.parking.begin_step(optimizer)
 
     def gather_persistent(self) -> None:
         """Or DeepSpeed would, with a collective for each. It is left those under hpZ, whose other shard is old."""
-        stream = current_stream()
-        params = [
-            param
-            for param in self._persistent
-            if param.ds_zero_param_process_group is None and travels_as_it_is(param) and not is_gathered(param)
-        ]
-        self._weights.prefetch(params, stream)
-        for param in params:
-            self._weights.claim(param, stream)
-            self._weights.keep(param)
+        whole = (param for param in self._persistent if param.ds_zero_param_process_group is None)
+        self._gather_together([param for param in whole if travels_as_it_is(param) and not is_gathered(param)])
 
-    def release(self, params: Iterable[Any], user: int | None, recompute: bool = False) -> None:
-        for param in params:
-            param.ds_active_sub_modules.discard(user)
-            if param.ds_active_sub_modules:
-                continue
-            reuse = self._trace.reuse(param)
-            as_stock = reuse is Reuse.ON_STOCK and (self.evaluating or param.ds_id in self._as_stock)
-            if reuse is Reuse.PLANNED or as_stock or (recompute and self._keeps_recomputed(param)):
-                self._weights.keep(param)
-            elif self._weights.release(param) and reuse is Reuse.ON_STOCK:
-                self._reads.watch(param)
-
-    def begin_backward(self) -> None:
-        """What looked like an evaluation has a backward after all."""
-        self.evaluating = False
-        self._reconsider_kept()
-
-    def release_idle(self) -> None:
-        """Hand back every weight that no module is using, but for those that an evaluation keeps."""
-        self._reads.clear()
-        self._weights.discard_prefetched()
-        for param in () if self.evaluating else self._weights.having(State.KEPT):
-            self._weights.release(param)
-        self._recomputing = False
+    def watch_shards(self) -> None:
+        """The weights that will outlast this pass are as new as their shards, unless they are watched already."""
+        lasting = self._persistent + (self._weights.having(State.KEPT) if self.copies.evaluating else [])
+        self._shards.watch(param for param in lasting if is_gathered(param) and not upstream_state.held_by_user(param))
 
     def forget_copies(self) -> None:
         """DeepSpeed is about to release every weight."""
-        self.evaluating = False
-        self.release_idle()
-        for param in self._weights.having(State.PERSISTENT):
-            if not param.ds_active_sub_modules:
-                self._weights.release(param)
+        self.copies.release_all()
         if self.parking is not None:
             self.parking.hand_back()
         self._shards.clear()
         self._written.clear()
 
-    def releases_early(self, param: Any) -> bool:
-        """Whether stock would keep ``param`` at this point, and we wouldn't."""
-        return self._trace.reuse(param) is Reuse.ON_STOCK and param.ds_id not in self._as_stock
-
-    def parks(self, param: Any) -> bool:
-        return param.ds_id in self._weights.parks
-
     def keep_as_stock(self, param: Any, at_once: bool) -> bool:
         """From the next pass on, or ``at_once`` if all ranks ask. Returns whether they did."""
         self._wanted.add(param.ds_id)
-        agreed = at_once and self._consensus.muster(f"{self._trace.step}/{param.ds_id}")
+        agreed = at_once and self._consensus.muster(f"{self.convoy.position}/{param.ds_id}")
         if agreed:
-            self._as_stock.add(param.ds_id)
+            self.copies.as_stock.add(param.ds_id)
             self._weights.parks.discard(param.ds_id)
         return agreed
 
@@ -219,23 +179,87 @@ class GatherSchedule:
         names = (name for name, other in self._model.named_parameters() if other is param)
         return next(names, f"with the ds_id {param.ds_id}")
 
-    def _poll(self) -> None:
+    def _open_forward(self) -> None:
+        convoy, has_news = self.convoy, bool(self._written or self._wanted)
+        minutes = convoy.meet(Word(Place.FORWARD, evaluates=self.copies.evaluating, has_news=has_news))
+        assert minutes is not None
+        if minutes.most.has_news:
+            self._poll()
+        if convoy.has_learned and not minutes.least.evaluates:  # which must stay on the plan, to keep what stock does
+            convoy.has_learned = False
+            self.groups.regroup(self._consensus, self.copies.as_stock)
+            if regrouped := self.groups.adopt():
+                convoy.expect_other_steps(regrouped)
+        if self.parking is not None:
+            self.parking.choose(convoy.route.uses(), self._limits.outlier_bytes, self.copies.as_stock)
+        self._start(Place.FORWARD, holdings_changed=bool(minutes.most.has_news or self.parking))
+
+    def _open_backward(self) -> None:
         hooks = self._gradients.hooks if self._gradients is not None else None
-        written, wanted, hooked = self._consensus.poll(self._written, self._wanted, hooks.news() if hooks else ())
-        self._written, self._wanted = set(), set()
-        self._as_stock |= wanted
+        accumulates, hooked = torch_private.backward_accumulates(), hooks is not None and bool(hooks.news())
+        minutes = self.convoy.meet(Word(Place.BACKWARD, accumulates=accumulates, hooked=hooked))
+        assert minutes is not None
         if hooks is not None:
-            hooks.learn(hooked)
+            hooks.learn([0] * minutes.most.hooked)
+        self._start(Place.BACKWARD)
+        if torch_private.in_backward() and (hooks is None or not accumulates):  # the engine has no epilogue for it
+            torch_private.after_this_backward(self.end_backward)
+
+    def _open_if_needed(self, params: Sequence[Any]) -> bool:
+        """Returns whether it did. See Note [Silent calls]."""
+        lacks = not all(map(is_gathered, params))
+        if torch_private.in_backward():
+            if opens := lacks or not self._pass_is_silent:
+                self._open_backward()
+            return opens
+        if self._called not in self._numbers:
+            self._numbers = {module: number for number, module in enumerate(self._model.modules())}
+        place = Place.CALL + self._numbers.get(self._called, 0)
+        if opens := lacks or self.convoy.expects(place):
+            self.convoy.meet(Word(place, evaluates=self.copies.evaluating))
+            self._start(place)
+        return opens
+
+    def _start(self, place: int, holdings_changed: bool = False) -> None:
+        self.copies.unwanted.clear()
+        self._pass_is_silent &= place == Place.BACKWARD
+        self.convoy.start(place, holdings_changed)
+
+    def _note_writes(self, every_rank_comes: bool) -> bool:
+        """Returns whether all ranks are here to poll. See Note [No stale copy]."""
+        written = self._shards.changed()
+        self._written.update(param.ds_id for param in written)
+        if every_rank_comes or (written and self._consensus.muster(f"{self.convoy.position}/shards")):
+            return True
+        if written:
+            logger.warning(
+                f"The shard of {self.name_of(written[0])} was written, but the other ranks haven't come to gather it "
+                "again, so this pass uses the old weight. After writing to a shard, call "
+                "engine.empty_partition_cache() on every rank."
+            )
+        return False
+
+    def _poll(self) -> None:
+        written, wanted = self._consensus.poll(self._written, self._wanted)
+        self._written, self._wanted = set(), set()
+        self.copies.as_stock |= wanted
         for param in self._model.parameters() if written else ():
             if param.ds_id in written and not param.ds_active_sub_modules and self._weights.release(param, True):
                 param.ds_secondary_tensor = None  # hpZ's is as old
 
+    def _gather_together(self, params: list[Any]) -> None:
+        """Every rank is here for these."""
+        if params:
+            self.convoy.rounds.gather([param.ds_id for param in params], current_stream())
+            self.copies.keep(params)
+
     def _serve_read(self, param: Any) -> None:
-        if self.keep_as_stock(param, at_once=True):
-            stream = current_stream()
-            self._weights.prefetch([param], stream)
-            self._weights.claim(param, stream)
-            self._weights.keep(param)
+        alone = self.convoy.is_uneven and self.convoy.place is not None  # the others may never come to this module
+        if self.keep_as_stock(param, at_once=not alone):
+            self._gather_together([param])
+        elif alone:
+            self.regain([param], None)
+            self.copies.keep([param])
         else:
             logger.warning(
                 f"The weight {self.name_of(param)} was read while ZeRO-3 had released it, so it was empty. The other "
@@ -243,16 +267,3 @@ class GatherSchedule:
                 "as on stock DeepSpeed. To read it at any time, enter "
                 "`with deepspeed.zero.GatheredParameters(weight):` on every rank."
             )
-
-    def _reconsider_kept(self) -> None:
-        """Stock wouldn't, even if the pass has left its trace."""
-        for param in () if self.evaluating else self._weights.having(State.KEPT):
-            if param.ds_id not in self._as_stock:
-                self.release([param], user=None)
-                if not is_gathered(param):
-                    self._reads.watch(param)
-
-    def _keeps_recomputed(self, param: Any) -> bool:
-        self._recomputed_numel += param.ds_numel
-        allowed = min(self._limits.max_reuse_numel, self._limits.max_live_numel)
-        return not param.requires_grad or (not self._trace.on_plan and self._recomputed_numel < allowed)

@@ -15,7 +15,7 @@ Note [Parked weights]
 
 import enum
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,18 +71,27 @@ class WeightStates:
     def having(self, state: State) -> list[Any]:
         return [param for param in self._held.values() if param.ds_residence.state is state]
 
-    def prefetch(self, params: Sequence[Any], stream: Stream) -> None:
+    def private(self) -> list[Any]:
+        return [param for param in self._held.values() if param.ds_residence.state in _PRIVATE]
+
+    def lacking(self, params: Iterable[Any]) -> list[Any]:
         held = self._held
-        missing = [
+        return [
             param
             for param in params
             if param.ds_status is _NOT_AVAILABLE
             and (param.ds_id not in held or param.ds_residence.state not in _PRIVATE)
         ]
-        if missing:
-            for param, tensor, copy in self._gatherer.start(missing, stream):
+
+    def prefetch(
+        self, params: Sequence[Any], stream: Stream, cut: Collection[int] = (), wanted: Collection[int] | None = None
+    ) -> None:
+        """Gathers them all, as the other ranks do. Keeps those that it lacks, of the ``wanted`` ones or of all."""
+        lacked = {param.ds_id for param in self.lacking(params) if wanted is None or param.ds_id in wanted}
+        for param, tensor, copy in self._gatherer.start(params, stream, cut):
+            if param.ds_id in lacked:
                 param.ds_residence = _Residence(State.PREFETCHED, copy, tensor)
-                held[param.ds_id] = param
+                self._held[param.ds_id] = param
 
     def claim(self, param: Any, stream: Stream) -> bool:
         """Make a prefetched or gathered weight readable on ``stream``. Returns whether it has only now arrived."""

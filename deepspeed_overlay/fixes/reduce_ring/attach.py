@@ -15,6 +15,7 @@ from ..common.consensus import Consensus
 from ..common.engine_log import Obstacles, fix_applies, report, report_lost_gains
 from ..common.hook_watch import HookWatch
 from ..common.rank_check import state_terms
+from ..common.stall_watch import watch_for_stalls
 from ..common.streams import BATCH_BYTES_PER_RANK, communication_stream
 from .buckets import Weight, list_weights
 from .headroom import Headroom
@@ -48,6 +49,7 @@ def attach_ring_reduction(engine: Any, optimizer: Any, more_obstacles: Obstacles
     streams_weights = engine._config.zero_overlay.overlap_gather and not no_stream
     bucket_size, overlaps = optimizer.reduce_bucket_size, no_overlap is None
     state_terms(engine, "reduce_ring", bucket_size=bucket_size, overlap=overlaps, overlap_gather=streams_weights)
+    watch_for_stalls(engine)
     if (in_flight := _attach_reduction(engine, optimizer, list_weights(optimizer), overlaps)) is not None:
         report(engine, f"reduce_ring is on, with up to {in_flight.budget / 1e6:,.0f} MB of gradients in flight")
         report_lost_gains(engine)

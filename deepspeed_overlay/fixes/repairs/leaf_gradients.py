@@ -39,16 +39,16 @@ def _unless_early(reduce: Callable[..., None], params: Sequence[Any]) -> Callabl
             return
         for param in params:
             if param.requires_grad and param.grad is None:
-                _give_zeros(param)  # an expert that only other ranks use must be reduced here too
+                set_gradient(param)  # an expert that only other ranks use must be reduced here too
 
     return hook
 
 
-def _give_zeros(param: Any) -> None:
-    """torch wants a gradient to have its weight's present shape."""
+def set_gradient(param: Any, gradient: torch.Tensor | None = None) -> None:
+    """Zeros by default. torch wants a gradient to have its weight's present shape, and the weight may be released."""
     with torch_private.without_subclasses():
         data = param.data
-        zeros = data.new_zeros(param.ds_shape)
-        param.data = zeros
-        param.grad = zeros
+        gradient = data.new_zeros(param.ds_shape) if gradient is None else gradient
+        param.data = gradient
+        param.grad = gradient
         param.data = data

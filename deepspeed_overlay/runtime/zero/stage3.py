@@ -32,7 +32,7 @@ def _flush_bucket(stock: Stock, self: Any, comm_dtype: torch.dtype) -> None:
     if self.gradient_release is None:
         stock(self, comm_dtype)
     else:
-        self.gradient_release.send_the_rest(comm_dtype)
+        self.gradient_release.send_the_rest()
 
 
 @around(Stage3, "independent_gradient_partition_epilogue")

@@ -88,11 +88,15 @@ class TestGradientHooks(DistributedTest):
     @pytest.mark.parametrize("stage", [2, 3])
     def test_one_that_the_other_ranks_cant_learn_of_in_time_is_warned_of(self, stage):
         def micro_step(engine, batch):
-            loss = engine(batch)
-            if dist.get_rank() and engine.micro_steps in (2, 4):
-                loss.register_hook(lambda _: None)
-            engine.backward(loss)
-            return loss
+            def hooking_in_backward(x):
+                output = type(block).forward(block, x)
+                return mechanism("common.backward_marks").mark(
+                    output, lambda: hooks and x.register_hook(lambda _: None)
+                )
+
+            block, hooks = engine.module.blocks[2], dist.get_rank() and engine.micro_steps in (2, 4)
+            with mock.patch.object(block, "forward", hooking_in_backward):
+                return forward_backward(engine, batch)
 
         with warnings_given() as said:
             as_on_stock(make_config(stage), None, micro_step, 3)

@@ -98,12 +98,13 @@ class TestShortcuts(DistributedTest):
         config, model = make_config(3, PREFETCH), with_block(Spectral)
         assert_same(train(config, model, expect_fix=True), train(on_stock(config, overlap_comm=False), model))
 
-    @pytest.mark.parametrize("skipped", [[], [1]], ids=["whole_batches", "mixed_batches"])
-    def test_sums_take_a_batch_at_a_time(self, skipped):
-        """With a block left out of each step's first micro-batch, the second begins some sums and adds to others."""
+    @pytest.mark.parametrize("frozen", [[], [1]], ids=["whole_batches", "mixed_batches"])
+    def test_sums_take_a_batch_at_a_time(self, frozen):
+        """With a block frozen in each step's first micro-batch, the second begins some sums and adds to others."""
 
         def micro_step(engine, batch):
-            engine.module.skipped = set() if engine.is_gradient_accumulation_boundary() else set(skipped)
+            for index in frozen:
+                engine.module.blocks[index].requires_grad_(engine.is_gradient_accumulation_boundary())
             return forward_backward(engine, batch)
 
         if is_at_most("0.19.9"):
@@ -115,7 +116,7 @@ class TestShortcuts(DistributedTest):
             mock.patch.object(Stage3, "partition_grads", autospec=True, side_effect=stock) as one_by_one,
         ):
             run = train(config, {"hidden": (8,) * 4}, micro_step=micro_step, expect_fix=True)
-        assert one_by_one.called == bool(skipped)
+        assert one_by_one.called == bool(frozen)
         assert_same(run, train(on_stock(config, overlap_comm=False), {"hidden": (8,) * 4}, micro_step=micro_step))
 
     def test_the_comms_logger_sees_every_gather(self):

@@ -1,11 +1,12 @@
-"""Models from transformers whose ranks run different modules train under ZeRO-1/2 as in plain torch."""
+"""Models from transformers whose ranks run different modules train under ZeRO as in plain torch."""
 
 import deepspeed.comm as dist
 import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
 from harness import DistributedTest
-from harness.training import engine_for, local_weights, make_config
+from harness.training import engine_for, make_config
+from harness.uneven import whole_weights
 
 VOCABULARY, IMAGE_TOKEN, MICRO_BATCHES = 50, 49, 6
 SMALL = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -77,14 +78,14 @@ def in_plain_torch(name):
 class TestUnevenModels(DistributedTest):
     world_size = 2
 
-    @pytest.mark.parametrize("stage", [1, 2])
+    @pytest.mark.parametrize("stage", [1, 2, 3])
     @pytest.mark.parametrize("name", MODELS)
     def test_as_plain_torch(self, name, stage):
         with engine_for(make_config(stage, gradient_clipping=0), MODELS[name]) as engine:
             for micro_batch in range(MICRO_BATCHES):
                 engine.backward(loss_of(engine, name, dist.get_rank(), micro_batch))
                 engine.step()
-            weights = local_weights(engine)
+            weights = whole_weights(engine.module)
         expected, differed = in_plain_torch(name)
         assert differed
         torch.testing.assert_close(weights, expected, rtol=1e-3, atol=1e-4)

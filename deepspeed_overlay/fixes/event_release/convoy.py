@@ -1,0 +1,224 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Takes all ranks through each leg of a ZeRO-3 pass with the same collectives, whichever modules each of them runs.
+
+Note [One order of calls]
+    What a rank sends depends only on what all have agreed: the leg's itinerary, and their holdings as it opened. It
+    never depends on the modules that this rank runs, or on the copies that it has. So:
+
+    - A rank makes every gather and reduction of the itinerary, in order. For a step that it skips it gathers all the
+      same, and for a gradient that it lacks it gives zeros. If it has a weight already, it drops the new copy.
+    - A rank that needs something else strays. It first makes all the calls that are left, and then asks for what it
+      needs. See Note [Rounds]. The others find that out as the leg closes, and all add its trace to the itinerary.
+    - Between legs no rank sends anything without a meeting or a muster.
+
+Note [Silent calls]
+    A call that finds its weights gathered opens no leg, and leaves them so. Stock makes no collective there either, so
+    scripts make such calls on one rank alone. If several ranks then call different parts, they are served in rounds.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ..common.consensus import Consensus, new_name
+from ..common.streams import Stream
+from ..common.torch_private import in_backward
+from .follower import Follower, Rider
+from .gather import gathered_bytes
+from .holdings import Holdings
+from .itinerary import Itinerary, Kind, Visit
+from .meetings import Minutes, Word, digest
+from .plan import Limits, Reuse
+from .rounds import Rounds
+from .route import Course, Leg, Place, Route
+from .weight_states import is_gathered
+
+_LONGEST_TRACE = 200_000
+
+
+class Convoy:
+    rider: Rider
+
+    def __init__(self, rounds: Rounds, consensus: Consensus, limits: Limits) -> None:
+        self.rounds = rounds
+        self.route = Route(rounds.params, limits, None if rounds.gradients is None else rounds.gradients.packer)
+        self.place: int | None = None  # of the leg that is open
+        self.on_plan = False
+        self.stays: set[int] = set()  # the weights that this rank must keep for now
+        self.is_uneven = False  # whether ranks have ever run different modules
+        self.has_learned = False  # until the schedule resets it
+        self._consensus = consensus
+        self._most_stray_bytes = limits.outlier_bytes
+        self._begins_pass = False
+        self._backwards = 0  # since the last forward
+        self._stock_keeps: set[int] | None = None  # in a pass that goes in rounds from its start
+        # From a meeting until its leg starts.
+        self._minutes: Minutes | None = None
+        self._holdings = Holdings()
+        # Of the latest leg.
+        self._unclosed: int | None = None  # its place, even if it has been abandoned
+        self._joint: tuple[Leg, Course] | None = None  # unless only some ranks are in it
+        self._follower: Follower | None = None  # unless this rank has left the plan
+        self._trace: list[Visit] = []
+        self._strayed = self._hooked = False
+        self._stray_bytes = 0
+
+    @property
+    def position(self) -> str:
+        """Where this rank stands among its collectives."""
+        return f"{self.rounds.meetings.sent}/{self._follower.cursor if self._follower and self.on_plan else ''}"
+
+    def begin_pass(self) -> None:
+        self._begins_pass = True
+
+    def expects(self, place: int) -> bool:
+        return not self._begins_pass and self.route.expects(place)
+
+    def meet(self, word: Word) -> Minutes | None:
+        """As ``Rounds.open``. Except for the optimizer's step, ``start`` follows."""
+        self.close()
+        params = self.rounds.params
+        self._holdings = Holdings.of(params, self.rounds.states)
+        frozen = frozenset(ds_id for ds_id, param in params.items() if not param.requires_grad)
+        word = word._replace(holdings=digest(self._holdings), frozen=digest(frozen), begins_pass=self._begins_pass)
+        self._minutes, self._joint, self._follower = self.rounds.open(word._replace(name=new_name())), None, None
+        if self._minutes is None:
+            return None
+        most = self._minutes.most
+        self._consensus.begin_round(most.name)
+        if word.place != Place.BACKWARD or most.begins_pass:
+            self._backwards = 0
+        if word.place != Place.STEP:
+            leg = Leg(word.place)
+            if word.place == Place.BACKWARD:
+                leg = Leg(word.place, (self._backwards, most.frozen, most.accumulates, most.hooked))
+                self._backwards += 1
+            if most.begins_pass:
+                self._begins_pass, self._stock_keeps = False, None
+            self._joint = leg, self.route.enter(leg, bool(most.begins_pass))
+        return self._minutes
+
+    def expect_other_steps(self, ids: Collection[int]) -> None:
+        """For every rank, before ``start``. New groups will take this pass off the plan, but not off stock's."""
+        self._stock_keeps = self.route.reused()
+        self.route.retire(lambda visit: visit.kind != Kind.GRADIENT and any(ds_id in ids for ds_id in visit.ids))
+
+    def start(self, place: int, holdings_changed: bool) -> None:
+        """Opens the leg that this rank has met the others for."""
+        params, gradients = self.rounds.params, self.rounds.gradients
+        self.place = self._unclosed = place
+        self._trace, self._strayed, self._stray_bytes = [], False, 0
+        self._hooked = gradients is not None and gradients.hooks.on
+        if self._joint is None or self._minutes is None:  # Note [Silent calls]
+            self.stays = {ds_id for ds_id, param in params.items() if is_gathered(param)}
+            return
+        holdings, (least, most) = self._holdings, self._minutes
+        if holdings_changed:
+            holdings = Holdings.of(params, self.rounds.states)
+        if self._consensus.differs(digest(holdings)) if holdings_changed else least.holdings != most.holdings:
+            holdings = holdings.of_all_ranks(self._consensus)
+        self.rounds.cut = holdings.cut
+        if self._stock_keeps is None:
+            self._follower = Follower(self._joint[1], holdings, bool(least.evaluates), self.rounds, self.rider)
+            self.on_plan, self.stays = True, self._follower.stays
+        else:
+            self._strayed, self.stays = True, {ds_id for ds_id, param in params.items() if param.ds_persist}
+
+    def visit(self, kind: Kind, params: Sequence[Any], stream: Stream) -> None:
+        """Prefetches ``params`` if this rank lacks them, and whatever the plan has next."""
+        lacking = self.rounds.states.lacking
+        if needed := lacking(params) if kind is Kind.AFRESH else params:
+            self._go_to(kind, needed, stream)
+        while missing := lacking(params):
+            if self.on_plan:  # the script has had DeepSpeed release them
+                self._go_to(Kind.AFRESH, missing, stream)
+            else:
+                self._ask(weights=[param.ds_id for param in missing])
+
+    def offer(self, params: Sequence[Any]) -> None:
+        """The gradients of these have become ready."""
+        gradients = self.rounds.gradients
+        assert gradients is not None
+        for param in params:
+            if self._hooked == gradients.hooks.on:  # else this leg is like no other
+                self._note(Visit(Kind.GRADIENT, (param.ds_id,)))
+            if self._follower is not None and not self._follower.has_slots(param.ds_id, gradients.count_ready(param)):
+                self._strayed = True
+                self._stray_bytes += gathered_bytes(param)
+        if self._stray_bytes > self._most_stray_bytes:  # a few can wait for the end
+            self._stray()
+        if self._follower is not None:
+            self._follower.reduce(only_if_ready=True)
+        elif due := gradients.worth_sending():
+            self._ask(gradients=due)
+
+    def reuse(self, param: Any) -> Reuse:
+        """By the plan, where this rank is in it or has left off."""
+        if self._stock_keeps is not None:
+            return Reuse.ON_STOCK if param.ds_id in self._stock_keeps and not in_backward() else Reuse.NONE
+        return Reuse.NONE if self._follower is None else self._follower.reuse(param.ds_id)
+
+    def abandon(self) -> None:
+        """The leg has raised. This rank may be alone in going on, so it closes the leg only when it opens another."""
+        self.place = None
+        if self.rounds.gradients is not None:
+            self.rounds.gradients.abandon()
+
+    def close(self) -> None:
+        if (place := self._unclosed) is None:
+            return
+        was_abandoned, self.place, self._unclosed = self.place is None, place, None
+        try:
+            if self._follower is not None:
+                self._follower.finish()
+            modules = digest(tuple([ids for kind, ids, _ in self._trace if kind == Kind.FORWARD]))
+            skipped = self._follower is not None and self._follower.has_skipped
+            least, most = self.rounds.close(Word(place, strayed=self._strayed, skipped=skipped, modules=modules))
+        finally:
+            self.place, self.on_plan, self.rounds.cut = None, False, ()
+        if was_abandoned:
+            self.rounds.states.discard_prefetched()
+        if self._joint is not None:
+            leg, course = self._joint
+            self.is_uneven |= least.modules != most.modules
+            if self._update(course.itinerary, most):
+                self.route.adopt(leg, course.itinerary)
+            if most.strayed:
+                self.has_learned = True
+                self.rider.level()
+
+    def _go_to(self, kind: Kind, params: Sequence[Any], stream: Stream) -> None:
+        ids = tuple([param.ds_id for param in params])
+        visit = None if self._follower is None else self._follower.go_to(kind, ids, stream)
+        if visit is None:
+            self._stray()
+            self.rounds.params.update(zip(ids, params, strict=True))
+        self._note(visit or Visit(kind, ids, self.rider.held(params)))
+
+    def _stray(self) -> None:
+        if self._follower is not None:
+            self._follower.finish()
+            self._follower, self.on_plan, self._strayed, self.stays = None, False, True, set()
+            self.rider.leave_plan()
+
+    def _ask(self, weights: Sequence[int] = (), gradients: Sequence[int] = ()) -> None:
+        assert self.place is not None
+        self.rounds.ask(Word(self.place, works=1), weights, gradients)
+
+    def _note(self, visit: Visit) -> None:
+        if len(self._trace) < _LONGEST_TRACE:
+            self._trace.append(visit)
+
+    def _update(self, itinerary: Itinerary, most: Word) -> bool:
+        """Returns whether it has changed."""
+        if most.strayed:
+            traces, of_all_ranks = self._consensus.share(self._trace if self._strayed else None)
+            visits = [[Visit(kind, tuple(ids), tuple(held)) for kind, ids, held in trace] for trace in traces]
+            itinerary.learn(visits, of_all_ranks)
+            return True
+        if self._follower is None or not most.skipped:
+            itinerary.note_full_run()
+            return False
+        needed = itinerary.note_run(self._follower.skipped(self._trace))
+        return needed is not None and itinerary.review(self._consensus.union(needed))

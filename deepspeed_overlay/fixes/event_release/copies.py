@@ -1,0 +1,155 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Decides which of its gathered ZeRO-3 weights this rank keeps, beyond those that the convoy counts on.
+
+Note [Recomputed weights]
+    A weight that checkpointing has recomputed with is about to run backward, so it stays, plan or no plan. A frozen
+    one must: checkpointing saves the parameter itself and checks its shape. It may have no backward of its own to
+    release it, so whatever is left goes when the next segment is recomputed.
+
+Note [What stock keeps]
+    Stock leaves a weight gathered if its next use is within the reuse distance, and scripts have come to rely on that.
+    An evaluation makes no collective after its first pass, so the ranks need not keep in step, and we keep the same
+    weights then. In training we release them, unless the script turns out to read or edit one meanwhile.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch.nn import Parameter
+
+from ..common.consensus import Consensus
+from ..common.streams import Stream, current_stream
+from .convoy import Convoy
+from .gather import gathered_bytes
+from .meetings import digest
+from .plan import Limits, Reuse
+from .released_reads import EarlyReads
+from .weight_states import State, is_gathered
+
+
+class Copies:
+    def __init__(self, convoy: Convoy, consensus: Consensus, limits: Limits, reads: EarlyReads) -> None:
+        self.evaluating = False  # Note [What stock keeps]
+        self.as_stock: set[int] = set()  # the weights that all ranks keep as stock does
+        self.unwanted: set[int] = set()  # those in use when the last leg closed, which other ranks lack
+        self._convoy = convoy
+        self._weights = convoy.rounds.states
+        self._gradients = convoy.rounds.gradients
+        self._consensus = consensus
+        self._limits = limits
+        self._reads = reads
+        self._recomputing = False
+        self._recomputed: set[int] = set()  # the frozen weights of this segment
+        self._recomputed_numel = 0
+
+    def begin_visit(self, params: Sequence[Any], recompute: bool) -> None:
+        if recompute and not self._recomputing:  # Note [Recomputed weights]
+            self._recomputed, self._recomputed_numel = set(), 0
+            self._reconsider_kept(sparing={param.ds_id for param in params})
+        self._recomputing = recompute
+
+    def claim(self, params: Sequence[Any], user: int | None, stream: Stream) -> None:
+        """Makes them readable on ``stream``, until ``user`` releases them. This rank has them all."""
+        for param in params:
+            if user is not None:
+                param.ds_active_sub_modules.add(user)
+            if type(param) is not Parameter:
+                self._reads.unwatch(param)
+            arrived = self._weights.claim(param, stream)
+            if arrived and self._gradients is not None and gathered_bytes(param) > self._limits.outlier_bytes:
+                self._gradients.drain()  # its gradient is about to set the peak
+
+    def keep(self, params: Sequence[Any]) -> None:
+        """Claims them for no module."""
+        self.claim(params, None, current_stream())
+        for param in params:
+            self._weights.keep(param)
+
+    def release(self, params: Iterable[Any], user: int | None, recompute: bool = False) -> None:
+        """With no ``user`` this rank hasn't run their module, so stock wouldn't have them either."""
+        convoy = self._convoy
+        is_open = convoy.place is not None
+        for param in params:
+            param.ds_active_sub_modules.discard(user)
+            if param.ds_active_sub_modules:
+                continue
+            if self._recomputed and not recompute:
+                self._recomputed.discard(param.ds_id)
+            stays = param.ds_id in convoy.stays if is_open else param.ds_id not in self.unwanted
+            if (recompute and self._keeps_recomputed(param, stays)) or stays:
+                self._weights.keep(param)
+                continue
+            on_stock = convoy.reuse(param) is Reuse.ON_STOCK
+            if on_stock and param.ds_id in self.as_stock:
+                self._weights.keep(param)
+            elif self._weights.release(param) and on_stock and user is not None:
+                self._reads.watch(param)
+
+    def releases_early(self, param: Any) -> bool:
+        """Whether stock would keep ``param`` at this point, and we wouldn't."""
+        on_stock = self._convoy.place is not None and self._convoy.reuse(param) is Reuse.ON_STOCK
+        return on_stock and param.ds_id not in self.as_stock
+
+    def parks(self, param: Any) -> bool:
+        return param.ds_id in self._weights.parks
+
+    def begin_backward(self) -> None:
+        """What looked like an evaluation has a backward after all."""
+        self.evaluating = False
+        self._reconsider_kept()
+
+    def release_idle(self) -> None:
+        """Hand back every weight that no module is using, but for those that an evaluation keeps."""
+        self._reads.clear()
+        self._weights.discard_prefetched()
+        for param in () if self.evaluating else self._weights.having(State.KEPT):
+            self._weights.release(param)
+        self._recomputing, self._recomputed = False, set()
+
+    def release_all(self) -> None:
+        self.evaluating = False
+        self.release_idle()
+        for param in self._weights.having(State.PERSISTENT):
+            if not param.ds_active_sub_modules:
+                self._weights.release(param)
+        self.unwanted.clear()
+
+    def pass_by(self, params: list[Any], stream: Stream) -> None:
+        """Does with them as the ranks do that run this step."""
+        others = {param.ds_id for param in self._weights.lacking(params)} | self._recomputed
+        params = [param for param in params if param.ds_id not in others]
+        self.claim(params, None, stream)
+        self.release(params, None)
+
+    def held(self, params: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(p.ds_id for p in params if p.ds_active_sub_modules or p.ds_id in self._recomputed)
+
+    def leave_plan(self) -> None:
+        self._weights.discard_prefetched()
+        self._reconsider_kept(sparing=self._recomputed)
+
+    def level(self) -> None:
+        """DeepSpeed gathers for a script only what this rank lacks, so all ranks must be left with the same."""
+        params = self._convoy.rounds.params
+        gathered = frozenset(ds_id for ds_id, param in params.items() if is_gathered(param))
+        if self._consensus.differs(digest(gathered)):
+            self.unwanted = set(gathered) - self._consensus.intersection(gathered)
+            self.release([params[ds_id] for ds_id in self.unwanted], None)
+
+    def _reconsider_kept(self, sparing: Iterable[int] = ()) -> None:
+        """Stock wouldn't, even if the pass has left its trace."""
+        convoy, spared = self._convoy, self.as_stock.union(sparing)
+        for param in () if self.evaluating else self._weights.having(State.KEPT):
+            stays = convoy.reuse(param) is Reuse.PLANNED if convoy.place is None else param.ds_id in convoy.stays
+            if not (stays or param.ds_id in spared or param.ds_active_sub_modules) and self._weights.release(param):
+                self._reads.watch(param)
+
+    def _keeps_recomputed(self, param: Any, stays: bool) -> bool:
+        if not param.requires_grad:
+            self._recomputed.add(param.ds_id)
+            return True
+        self._recomputed_numel += 0 if stays else param.ds_numel
+        allowed = min(self._limits.max_reuse_numel, self._limits.max_live_numel)
+        return not self._convoy.on_plan and self._recomputed_numel < allowed

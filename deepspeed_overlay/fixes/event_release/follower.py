@@ -1,0 +1,119 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""One rank's way through the plan for a leg. All ranks send the same. See Note [One order of calls]."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from ..common.streams import Stream, current_stream
+from .holdings import Holdings
+from .itinerary import Kind, Visit
+from .plan import Reuse
+from .rounds import Rounds
+from .route import Course
+
+
+class Rider(Protocol):
+    """Decides what becomes of this rank's copies."""
+
+    as_stock: set[int]
+
+    def pass_by(self, params: list[Any], stream: Stream) -> None: ...
+
+    def leave_plan(self) -> None: ...
+
+    def held(self, params: Sequence[Any]) -> tuple[int, ...]: ...
+
+    def level(self) -> None: ...
+
+
+class Follower:
+    def __init__(self, course: Course, holdings: Holdings, evaluating: bool, rounds: Rounds, rider: Rider) -> None:
+        self.cursor = 0  # the steps that it has done
+        self.stays = set(holdings.present)  # the weights that later steps count on each rank to keep
+        self.has_skipped = False
+        self._course = course
+        self._pinned = holdings.pinned
+        self._evaluating = evaluating
+        self._rounds = rounds
+        self._rider = rider
+        self._have = set(holdings.present)  # those, and the parked ones
+        self._launched = 0
+        self._slots = Counter(ds_id for launch in course.launches for ds_id in launch.ids)  # that are still to come
+        self._skipped: set[int] = set()
+
+    def reuse(self, ds_id: int) -> Reuse:
+        return self._course.plan.reuse(ds_id, self._course.first + self.cursor)
+
+    def go_to(self, kind: int, ids: tuple[int, ...], stream: Stream) -> Visit | None:
+        """Does the next such step, and those before it. If there is none, it does nothing."""
+        if (step := self._course.itinerary.find(kind, ids, self.cursor)) is None:
+            return None
+        self._skip_to(step, stream)
+        return self._step(stream, is_own=True)
+
+    def has_slots(self, ds_id: int, gradients: int) -> bool:
+        return self._slots[ds_id] >= gradients
+
+    def reduce(self, only_if_ready: bool) -> None:
+        """The gradients that are due before the next step."""
+        launches, gradients = self._course.launches, self._rounds.gradients
+        while self._launched < len(launches) and (launch := launches[self._launched]).due <= self.cursor:
+            if gradients is not None and not gradients.has_ready(launch.params):
+                if only_if_ready:
+                    return
+                self.has_skipped = True
+            self._launched += 1
+            self._slots.subtract(launch.ids)
+            self._rounds.reduce(launch)
+
+    def finish(self) -> None:
+        self._skip_to(len(self._course.itinerary.steps), current_stream())
+        self.reduce(only_if_ready=False)
+
+    def skipped(self, trace: Sequence[Visit]) -> set[int]:
+        """The numbers of the stops that this rank had no need of."""
+        offered = Counter(ids for kind, ids, _ in trace if kind == Kind.GRADIENT)
+        skipped = set(self._skipped)
+        for stop in (stop for stops in self._course.itinerary.gradients for stop in stops):
+            offered[stop.visit.ids] -= 1
+            if offered[stop.visit.ids] < 0:
+                skipped.add(stop.number)
+        return skipped
+
+    def _skip_to(self, step: int, stream: Stream) -> None:
+        while self.cursor < step:
+            self.has_skipped = True
+            self._skipped.add(self._course.itinerary.steps[self.cursor].number)
+            kind, ids, _ = self._step(stream, is_own=False)
+            if kind != Kind.AFRESH:
+                self._rider.pass_by([self._rounds.params[ds_id] for ds_id in ids], stream)
+
+    def _step(self, stream: Stream, is_own: bool) -> Visit:
+        """Sends what comes before the next step, and notes what will stay after it."""
+        itinerary, plan, first, _ = self._course
+        rounds, have, stays = self._rounds, self._have, self.stays
+        self.reduce(only_if_ready=False)
+        visit, step = itinerary.steps[self.cursor].visit, first + self.cursor
+        self.cursor += 1
+        needed = visit.ids
+        if visit.kind == Kind.AFRESH:
+            rounds.gather(needed, stream, None if is_own else ())
+            needed = ()
+        for planned in (needed, plan.prefetch[step]):
+            if ids := [ds_id for ds_id in planned if ds_id not in have]:
+                rounds.gather(ids, stream)
+                have.update(ids)
+                stays.update(ids)
+        for ds_id in needed:
+            reuse = plan.reuse(ds_id, step + 1)
+            as_stock = reuse is Reuse.ON_STOCK and (self._evaluating or ds_id in self._rider.as_stock)
+            if reuse is Reuse.PLANNED or as_stock or ds_id in self._pinned or rounds.params[ds_id].ds_persist:
+                stays.add(ds_id)
+            else:
+                stays.discard(ds_id)
+                if ds_id not in rounds.states.parks:
+                    have.discard(ds_id)
+        return visit

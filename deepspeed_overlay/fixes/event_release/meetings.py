@@ -1,0 +1,88 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Where ZeRO-3's ranks tell one another what they are doing, in one small collective.
+
+Every meeting has the same size, so ranks that come to different ones still meet, and can say what is wrong.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from ..common.c10d import ranks_of
+from ..common.consensus import Consensus
+from ..common.rank_check import listed, named
+from .route import Place
+
+
+class Word(NamedTuple):
+    """What a rank says. All learn the least of each number, and the greatest."""
+
+    place: int = 0
+    sent: int = 0  # a digest of every gather and reduction so far
+    opens: int = 0
+    works: int = 0  # it may yet ask for something in this leg
+    request: int = 0  # a digest of what it asks for now
+    # As a leg opens.
+    name: int = 0
+    holdings: int = 0
+    frozen: int = 0
+    begins_pass: int = 0
+    evaluates: int = 0
+    accumulates: int = 0
+    hooked: int = 0
+    has_news: int = 0
+    # As it closes.
+    strayed: int = 0
+    skipped: int = 0
+    modules: int = 0  # a digest of those that it ran forward
+
+
+class Minutes(NamedTuple):
+    least: Word
+    most: Word
+
+
+def digest(value: Hashable) -> int:
+    """Above 0. Python hashes integers, and tuples and sets of them, alike in every process."""
+    return 1 + hash(value) % 2**61
+
+
+class Meetings:
+    def __init__(self, model: Any, consensus: Consensus) -> None:
+        self.sent = 0
+        self._model = model
+        self._consensus = consensus
+
+    def note_sent(self, *numbers: int) -> None:
+        self.sent = digest((self.sent, *numbers))
+
+    def hold(self, word: Word) -> Minutes:
+        least, most = (Word(*numbers) for numbers in self._consensus.extremes(word._replace(sent=self.sent)))
+        if least.place != most.place and most.place < Place.CALL:  # a call can be served from anywhere
+            raise RuntimeError(
+                f"ZeRO-3's ranks have made different numbers of passes.\n  {self._whereabouts(word.place)}\n"
+                "Ranks may run different modules, but each must call the model, run backward and step as often as the "
+                "others. Give every rank as many batches. To skip a batch on one rank, multiply its loss by zero."
+            )
+        if least.sent != most.sent:
+            raise RuntimeError(
+                "ZeRO-3's ranks have gathered or reduced different weights together, so it stops before it updates "
+                f"one.\n  {self._whereabouts(word.place)}\nCheck that every rank has built the same model."
+            )
+        self.note_sent()
+        return Minutes(least, most)
+
+    def _whereabouts(self, place: int) -> str:
+        ranks_at = defaultdict(list)
+        for rank, other in zip(ranks_of(self._consensus.group), self._consensus.of_each_rank(place), strict=True):
+            ranks_at[other].append(rank)
+        return listed([f"{named(ranks)}: {self._describe(other)}" for other, ranks in ranks_at.items()], "\n  ")
+
+    def _describe(self, place: int) -> str:
+        if place < Place.CALL:
+            return ("in a forward", "in a backward", "in the optimizer's step")[place]
+        names = itertools.islice((name for name, _ in self._model.named_modules()), place - Place.CALL, None)
+        return f"in a call of {next(names, 'a module') or 'the model'}"

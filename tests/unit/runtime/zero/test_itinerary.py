@@ -1,0 +1,81 @@
+"""An itinerary is a pure function of traces, and each of them can follow it."""
+
+import random
+
+import pytest
+from harness.subject import mechanism
+
+itinerary = mechanism("event_release.itinerary")
+Itinerary, Kind, Visit = itinerary.Itinerary, itinerary.Kind, itinerary.Visit
+
+
+def forward(*ids):
+    return [Visit(Kind.FORWARD, (ds_id,)) for ds_id in ids]
+
+
+def backward(*ids):
+    return [Visit(kind, (ds_id,)) for ds_id in ids for kind in (Kind.BACKWARD, Kind.GRADIENT)]
+
+
+def order_of(learned):
+    return [stop.visit.ids[0] for stop in learned.steps]
+
+
+def learned_from(*traces):
+    learned = Itinerary()
+    learned.learn(traces, of_all_ranks=False)
+    return learned
+
+
+def run(learned, needed):
+    skipped = {stop.number for stop in learned.steps if stop.visit.ids[0] not in needed}
+    if (numbers := learned.note_run(skipped)) is not None:
+        learned.review(numbers)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_trace_can_follow_it_with_each_gradient_ready_in_time(seed):
+    rng, learned = random.Random(seed), Itinerary()
+    traces = [backward(*rng.choices(range(6), k=rng.randrange(8))) for _ in range(6)]
+    for trace in traces:
+        learned.learn([trace], of_all_ranks=False)
+    for trace in traces:
+        cursor, slots = 0, [(due, stop.visit) for due, stops in enumerate(learned.gradients) for stop in stops]
+        for visit in trace:
+            if visit.kind == Kind.GRADIENT:
+                slots.remove(next(slot for slot in slots if slot[1] == visit and slot[0] >= cursor))
+            else:
+                cursor = learned.find(visit.kind, visit.ids, cursor) + 1
+
+
+def test_modules_that_no_rank_has_run_together_are_in_the_models_order_and_there_once():
+    assert order_of(learned_from(forward(0, 3, 9), forward(0, 2, 9), forward(0, 1, 4, 9))) == [0, 1, 2, 3, 4, 9]
+    assert order_of(learned_from(backward(9, 1, 0), backward(9, 3, 0), backward(9, 2, 0))) == [9, 3, 2, 1, 0]
+
+
+def test_a_wrong_guess_is_put_right_without_a_second_stop():
+    assert order_of(learned_from(forward(0, 1), forward(0, 2), forward(0, 2, 1))) == [0, 2, 1]
+
+
+def test_orders_that_conflict_take_a_second_stop():
+    assert order_of(learned_from(forward(0, 1), forward(1, 0))) == [0, 1, 0]
+
+
+def test_what_all_ranks_have_dropped_goes_at_once_unless_it_has_come_back_before():
+    learned = learned_from(forward(0, 1, 2))
+    orders = []
+    for trace in (forward(0, 3), forward(0, 1, 2), forward(0, 4)):
+        learned.learn([trace], of_all_ranks=True)
+        orders.append(order_of(learned))
+    assert orders == [[0, 3], [0, 1, 2], [0, 1, 2, 4]]
+
+
+def test_a_stop_is_given_longer_each_time_that_it_comes_back():
+    learned, lifetimes = Itinerary(), []
+    for _ in range(5):
+        learned.learn([forward(0, 1)], of_all_ranks=False)
+        lifetimes.append(0)
+        while order_of(learned) != [0]:
+            run(learned, needed=[0])
+            lifetimes[-1] += 1
+    assert lifetimes == [8, 8, 32, 128, 128]

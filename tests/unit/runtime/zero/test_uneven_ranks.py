@@ -1,0 +1,252 @@
+"""ZeRO-3 makes the same calls on every rank, whichever modules each runs, and trains as plain torch on all batches."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import deepspeed.comm as dist
+import pytest
+import torch
+from deepspeed.utils import set_z3_leaf_modules
+from harness import DistributedTest
+from harness.faults import coalescing, race_prone
+from harness.models import WIDTH, Block
+from harness.subject import mechanism
+from harness.training import LAYER, assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
+from harness.uneven import (
+    EVERY_BLOCK,
+    Mixture,
+    Routed,
+    coin_of,
+    in_plain_torch,
+    plain_step,
+    some_blocks,
+    trained,
+    whole_weights,
+)
+from harness.variants import OFFLOAD
+
+ROUTES = {
+    "skipped_at_random": some_blocks,
+    "shuffled": lambda rank, micro_batch: coin_of(rank, micro_batch).sample(EVERY_BLOCK, 4),
+    "repeated": lambda rank, micro_batch: [0, *[1] * coin_of(rank, micro_batch).randrange(4), 2],
+    "new_on_one_rank": lambda rank, micro_batch: EVERY_BLOCK if rank == 1 and micro_batch >= 5 else [0, 1, 3],
+    "none_on_one_rank": lambda rank, micro_batch: [] if rank == micro_batch % 3 else EVERY_BLOCK,
+}
+GROUPED = {"stage3_prefetch_bucket_size": 4 * LAYER}
+CONFIG = make_config(3, GROUPED)
+CONFIGS = {
+    "no_prefetch": make_config(3, {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}),
+    "no_overlap": make_config(3, {"overlap_comm": False}),
+    "all_persistent": make_config(3, {"stage3_param_persistence_threshold": 10 * LAYER}),
+    "offload": make_config(3, {"offload_optimizer": OFFLOAD, "offload_param": OFFLOAD}),
+    "memory_budget": make_config(3, GROUPED, {"memory_budget": "100GB"}),
+}
+
+
+def assert_as_plain_torch(config=CONFIG, build=Routed, route=some_blocks, micro_step=plain_step):
+    with race_prone(), coalescing():
+        weights = trained(config, build, route, 8, micro_step)
+    torch.testing.assert_close(weights, in_plain_torch(config, build, route, 8), rtol=1e-4, atol=1e-6)
+
+
+def with_a_hook(engine, batch):
+    with engine.module.blocks[0].up.weight.register_hook(lambda _: None):
+        plain_step(engine, batch)
+
+
+def after_an_evaluation(engine, batch):
+    route, engine.module.route = engine.module.route, some_blocks(dist.get_rank(), 50 + engine.micro_steps)
+    with torch.no_grad():
+        engine(batch), engine(batch)
+    whole_weights(engine.module)
+    engine.module.route = route
+    plain_step(engine, batch)
+
+
+def reading_every_weight(engine, batch):
+    """DeepSpeed gathers only what this rank lacks."""
+    loss = engine(batch)
+    whole_weights(engine.module)
+    engine.backward(loss)
+    whole_weights(engine.module)
+
+
+def with_a_part_called_on_one_rank(engine, batch):
+    if dist.get_rank() == engine.micro_steps % 2:
+        with torch.no_grad():
+            engine.module.blocks[2](batch)
+    plain_step(engine, batch)
+
+
+def with_a_gradient_of_the_input(engine, batch):
+    batch = batch.clone().requires_grad_()
+    torch.autograd.grad(engine.module(batch), batch)
+    dist.barrier()
+    plain_step(engine, batch)
+
+
+SCRIPTS = {
+    step.__name__: step
+    for step in (
+        *(with_a_hook, after_an_evaluation, reading_every_weight),
+        *(with_a_part_called_on_one_rank, with_a_gradient_of_the_input),
+    )
+} | {"loss_backward": lambda engine, batch: engine(batch).backward()}
+
+
+def schedule_of(engine):
+    return engine.optimizer.parameter_offload.param_coordinator.module_hooks.schedule
+
+
+@contextlib.contextmanager
+def traffic():
+    """Yields a function that returns the elements gathered and reduced, and the meetings, since its last call."""
+    gather, gradients = mechanism("event_release.gather"), mechanism("event_release.gradients")
+    meetings = mechanism("event_release.meetings").Meetings
+    with (
+        mock.patch.object(gather, "_all_gather", wraps=gather._all_gather) as gathers,
+        mock.patch.object(gradients, "_reduce_scatter", wraps=gradients._reduce_scatter) as reductions,
+        mock.patch.object(meetings, "hold", autospec=True, side_effect=meetings.hold) as held,
+    ):
+
+        def count():
+            gathered = sum(param.ds_numel for call in gathers.mock_calls for param in call.args[0])
+            reduced = sum(gradient.numel() for call in reductions.mock_calls for gradient in call.args[0])
+            counts = gathered, reduced, held.call_count
+            for spy in (gathers, reductions, held):
+                spy.reset_mock()
+            return counts
+
+        yield count
+
+
+class TestRanksThatRunOtherModules(DistributedTest):
+    world_size = 2
+
+    @pytest.mark.parametrize("route", ROUTES)
+    def test_routes(self, route):
+        assert_as_plain_torch(route=ROUTES[route])
+
+    @pytest.mark.parametrize("config", CONFIGS)
+    def test_configs(self, config):
+        assert_as_plain_torch(CONFIGS[config])
+
+    @pytest.mark.parametrize("checkpointing", ["reentrant", "non_reentrant"])
+    def test_checkpointing_with_tied_and_frozen_weights(self, checkpointing):
+        assert_as_plain_torch(build=functools.partial(Routed, checkpointing=checkpointing, tied=[1], frozen=[2]))
+
+    @pytest.mark.parametrize("script", SCRIPTS)
+    def test_scripts(self, script):
+        assert_as_plain_torch(micro_step=SCRIPTS[script])
+
+    def test_a_new_module_is_served_in_rounds_once_and_an_idle_one_retires(self):
+        def step(route):
+            engine.module.route = route if dist.get_rank() else [0, 2]
+            plain_step(engine, batches(1)[0])
+            engine.step()
+            return count()
+
+        config = make_config(3, {"stage3_prefetch_bucket_size": 0}, gradient_accumulation_steps=1)
+        with engine_for(config, Routed) as engine, traffic() as count:
+            block = 2 * LAYER + 2 * WIDTH
+            *_, (gathered, reduced, meetings) = [step([0, 2]) for _ in range(2)]
+            assert meetings == 5  # as each of two legs opens and closes, and at the optimizer's step
+            assert step([0, 1, 2])[2] > 5
+            with_the_block = [step([0, 1, 2]), *(step([0, 2]) for _ in range(7))]
+            assert with_the_block == [(gathered + 2 * block, reduced + block, 5)] * 8
+            *_, last = [step([0, 2]) for _ in range(9)]
+            assert last == (gathered, reduced, 5)
+
+    def test_ranks_find_the_same_groups_in_modules_that_one_has_run(self):
+        with engine_for(CONFIG, Routed) as engine:
+            engine.module.route = [0, 1] if dist.get_rank() else [0]
+            for batch in batches(2):
+                plain_step(engine, batch)
+            assert set(schedule_of(engine).groups.groups) == set(engine.module.blocks[:2])
+
+
+class TestManyRanksThatRunOtherModules(DistributedTest):
+    @pytest.mark.parametrize("route", ["skipped_at_random", "shuffled"])
+    def test_routes(self, route):
+        assert_as_plain_torch(route=ROUTES[route])
+
+    def test_hpz(self):
+        assert_as_plain_torch(make_config(3, {**GROUPED, "zero_hpz_partition_size": 2}))
+
+    def test_with_more_traces_than_are_shared_at_once(self):
+        with mock.patch.object(mechanism("common.consensus"), "_MOST_SHARED", 1):
+            assert_as_plain_torch()
+
+
+class Optional(torch.nn.Module):
+    """The ways in which scripts keep stock DeepSpeed's ranks in step when one has no use for a module."""
+
+    def __init__(self, workaround):
+        super().__init__()
+        self.stem, self.tower, self.mixture = Block(WIDTH, True), Block(WIDTH, True), Mixture()
+        self.unused, self.workaround, self.calls = torch.nn.Linear(WIDTH, 2), workaround, 0
+        if workaround == "leaf_module":
+            set_z3_leaf_modules(self, [Mixture])
+
+    def forward(self, x):
+        self.calls += 1
+        x, is_needed = self.stem(x), (self.calls + dist.get_rank()) % 2
+        if self.workaround == "dummy_input":
+            x = x + is_needed * self.tower(x if is_needed else torch.zeros_like(x) + 0 * x)
+        elif self.workaround == "leaf_module":
+            self.mixture.chosen = [is_needed, 2]
+            x = self.mixture(x)
+        else:
+            x = x + 0 * (self.unused.weight.sum() + self.unused.bias.sum())
+        return x.square().mean()
+
+
+class TestWorkarounds(DistributedTest):
+    world_size = 2
+
+    @pytest.mark.parametrize("stage", [2, 3])
+    @pytest.mark.parametrize("workaround", ["dummy_input", "zero_times_the_weights", "leaf_module"])
+    def test_stocks_bits(self, workaround, stage):
+        if (workaround, stage) == ("leaf_module", 2):
+            pytest.skip("only ZeRO-3 has them")
+        config, build = make_config(stage, GROUPED), functools.partial(Optional, workaround)
+        with race_prone():
+            run = train(config, build, 3, expect_fix=True)
+        assert_same(run, train(on_stock(config, overlap_comm=False), build, 3))
+
+
+class TestRanksThatMakeOtherPasses(DistributedTest):
+    world_size = 2
+
+    @pytest.mark.parametrize(("extra", "place"), [("forward", "a backward"), ("micro_batch", "the optimizer's step")])
+    def test_every_rank_is_told_before_a_weight_is_updated(self, extra, place):
+        with engine_for(make_config(3, gradient_accumulation_steps=1)) as engine:
+            for batch in batches(2):
+                forward_backward(engine, batch)
+                engine.step()
+            before = whole_weights(engine.module)
+            with pytest.raises(
+                RuntimeError, match=f"numbers of passes.\n  rank 0: in {place}\n  rank 1: in a forward\n"
+            ):
+                if dist.get_rank():
+                    engine(batch) if extra == "forward" else forward_backward(engine, batch)
+                forward_backward(engine, batch)
+                engine.step()
+            engine.empty_partition_cache()
+            assert torch.equal(whole_weights(engine.module), before)
+
+    def test_ranks_that_have_sent_different_gradients_stop_before_they_update(self):
+        launches = mechanism("event_release.launches")
+        with engine_for(make_config(3, gradient_accumulation_steps=1), {"bias": False}) as engine:
+            pack = schedule_of(engine).convoy.rounds.reduce
+
+            def reduce_another(launch):
+                other = engine.module.blocks[0].up.weight
+                pack(launches.Launch(launch.dtype, launch.copied, params=[other]) if dist.get_rank() else launch)
+
+            with (
+                mock.patch.object(schedule_of(engine).convoy.rounds, "reduce", reduce_another),
+                pytest.raises(RuntimeError, match="gathered or reduced different weights together"),
+            ):
+                forward_backward(engine, batches(1)[0])
