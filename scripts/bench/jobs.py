@@ -56,6 +56,7 @@ class Job:
     whole_step: bool = False  # times the update too, with the model's own loss, clipping and fused AdamW
     generates: int = 0  # if set, times that many tokens of generation after each step
     lora_rank: int = 0  # if set, only adapters on the layers' linear modules train
+    no_image: str = ""  # with a vision tower, what a micro-batch with no image does: "skips" it, or feeds a "dummy"
 
 
 def _overlap_job(links: list[str], checkpointing: bool = False, **zero: Any) -> Job:
@@ -86,6 +87,8 @@ AUTOCAST = {"enabled": True, "dtype": "bfloat16"}  # linear layers reduce in bf1
 JOBS = {
     **{f"W{count}{suffix}": _fine_tune(zero, count) for suffix, zero in FINE_TUNES.items() for count in (1, 4)},
     "L": replace(_fine_tune({"stage": 3}, 4), lora_rank=16, links=["free", "25"]),
+    "V": replace(_fine_tune({"stage": 3}, 4), no_image="skips", links=["300", "25"]),
+    "V-dummy": replace(_fine_tune({"stage": 3}, 4), no_image="dummy", links=["300", "25"]),
     "G": replace(_fine_tune({"stage": 3}, 1), batch=(1, 512), generates=32, links=["300"]),
     "O": _overlap_job(list(LINKS)),
     "O-auto": _overlap_job(["free", "late", "300", "50", "25"], reduce_bucket_size=SHAPES["7b"]["hidden_size"] ** 2),

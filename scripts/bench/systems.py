@@ -8,6 +8,7 @@ import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Model
 
 from .jobs import CLIPPING, Job
+from .vision import WithTower
 
 LEARNING_RATE = 1e-6
 
@@ -27,7 +28,10 @@ def build_model(job: Job, shape: dict[str, Any], device: str) -> Any:
     torch.manual_seed(0)
     torch.set_default_dtype(job.dtype)
     with torch.device(device):
-        model = Qwen2Model(config) if job.trainable_layers else Qwen2ForCausalLM(config)
+        if job.no_image:
+            model: Any = WithTower(config, feeds_dummies=job.no_image == "dummy")
+        else:
+            model = Qwen2Model(config) if job.trainable_layers else Qwen2ForCausalLM(config)
     torch.set_default_dtype(torch.float32)
     if job.trainable_layers:
         model.requires_grad_(False)

@@ -20,6 +20,7 @@ from deepspeed.runtime.zero.utils import assert_ints_same_as_other_ranks
 
 from ..common import torch_private, upstream_state
 from ..common.hook_watch import HookWatch
+from ..common.released_gradients import set_gradient
 from ..common.streams import (
     BATCH_BYTES_PER_RANK,
     Stream,
@@ -27,7 +28,6 @@ from ..common.streams import (
     record_event,
     switched_to,
 )
-from ..repairs.leaf_gradients import set_gradient
 from .collectives import can_coalesce, reduce_scatter, reduce_scatter_each
 from .gradient_partition import GradientPartition
 from .launches import Launch, Packer

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..common import torch_private
+from ..common.released_gradients import set_gradient
 
 
 def put_off_early_leaves(optimizer: Any) -> None:
@@ -42,13 +42,3 @@ def _unless_early(reduce: Callable[..., None], params: Sequence[Any]) -> Callabl
                 set_gradient(param)  # an expert that only other ranks use must be reduced here too
 
     return hook
-
-
-def set_gradient(param: Any, gradient: torch.Tensor | None = None) -> None:
-    """Zeros by default. torch wants a gradient to have its weight's present shape, and the weight may be released."""
-    with torch_private.without_subclasses():
-        data = param.data
-        gradient = data.new_zeros(param.ds_shape) if gradient is None else gradient
-        param.data = gradient
-        param.grad = gradient
-        param.data = data
