@@ -11,6 +11,7 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator as Coordinator
@@ -116,20 +117,29 @@ if RELEASE <= (0, 19, 9):
     # These releases keep no record of which ZeRO-3 sums have begun, so every batch goes to partition_grads.
     replace_global(upstream_state, "sums_begun", lambda optimizer: None)
 
-    # All through a step's first backward, a ZeRO-3 gradient overwrites its partition. It may come in several pieces.
+    # They overwrite a partition all through a step's first backward, add to it later, and leave it if nothing comes.
     @around(Stage3, "partition_grads")
     def partition_grads(stock: Stock, self: Any, params: list[Any], partitions: list[torch.Tensor]) -> Any:
-        if self.gradient_release is None or self.micro_step_id:
+        if self.gradient_release is None:
             return stock(self, params, partitions)
-        written, buffers = vars(self).setdefault("_written", set()), []
+        written, micro_step, buffers = vars(self).setdefault("_written", {}), self.micro_step_id, []
         try:
             for param, partition in zip(params, partitions, strict=True):
                 self.micro_step_id = int(param.ds_id in written)
                 buffers += stock(self, [param], [partition])
-                written.add(param.ds_id)
+                written[param.ds_id] = not self.offload_optimizer or upstream_state.at_boundary(self)  # for the update
         finally:
-            self.micro_step_id = 0
+            self.micro_step_id = micro_step
         return buffers
+
+    @around(Stage3, "independent_gradient_partition_epilogue")
+    def completing_the_sums(stock: Stock, self: Any) -> None:
+        stock(self)
+        if self.gradient_release is not None and upstream_state.at_boundary(self):
+            written, device = vars(self).get("_written", {}), get_accelerator().current_device_name()
+            for param in (param for group in self.fp16_groups for param in group if not written.get(param.ds_id)):
+                (own,) = upstream_state.gradient_sums(self, [param.ds_id])
+                self.partition_grads([param], [torch.zeros_like(own, device=device)])
 
     @around(Stage3, "_pre_step")
     @around(Stage3, "zero_grad")

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d
 
+StoreError = torch.distributed.DistError
+
 
 def group_or_world(group: Any = None) -> Any:
     return group or torch.distributed.group.WORLD

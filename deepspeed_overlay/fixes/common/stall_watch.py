@@ -21,7 +21,7 @@ from typing import Any
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import logger
 
-from .c10d import own_rank, ranks_of
+from .c10d import StoreError, own_rank, ranks_of
 from .rank_check import listed, named, rendezvous_store
 from .settings import BLOCK
 from .torch_private import count_collectives
@@ -34,8 +34,7 @@ _QUESTION = f"{BLOCK}/stall"
 _ADVICE = (
     "If a rank is only slow, say because it saves a checkpoint, training will go on. Otherwise, give every rank as "
     "many batches, and have each call the model, run backward and step as often as the others. Ranks may run "
-    "different modules, but those that have collectives of their own, or use GatheredParameters, must run on every "
-    "rank, and in one order."
+    "different modules, unless forward or backward has collectives of its own, as GatheredParameters has."
 )
 
 _watch: "_Watch | None" = None
@@ -76,7 +75,10 @@ class _Watch(threading.Thread):
         get_accelerator().set_device(self._device)  # a collection may end an engine in any thread
         while self.engines and not self.stopped.wait(STALL_SECONDS / _LOOKS):
             with contextlib.suppress(RuntimeError, ValueError, AttributeError):  # the script is tearing things down
-                self._look()
+                try:
+                    self._look()
+                except StoreError:  # its host has finished
+                    return
 
     def _look(self) -> None:
         if (store := rendezvous_store()) is None:

@@ -82,9 +82,11 @@ def begin_zero3_forward(engine: Any) -> None:
 def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits, consensus: Consensus) -> GradientRelease:
     """Goes with the gather schedule: each lets the host run ahead, which the other's stock form can't bound."""
     budget = engine._config.zero_overlay.reduce_budget
+    hooks = HookWatch(engine, optimizer, consensus)
+    hooks.learn(())  # the ranks tell as a backward opens, so none needs to poll
     gradients = optimizer.gradient_release = GradientRelease(
         optimizer,
-        HookWatch(engine, optimizer, consensus),
+        hooks,
         limits.prefetch_bytes if budget is None else budget,
         limits.outlier_bytes,
         limits.group_bytes,

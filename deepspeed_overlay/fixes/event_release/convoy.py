@@ -69,11 +69,13 @@ class Convoy:
         """Where this rank stands among its collectives."""
         return f"{self.rounds.meetings.sent}/{self._follower.cursor if self._follower and self.on_plan else ''}"
 
+    @property
+    def is_joint(self) -> bool:
+        """Whether all ranks are in the latest leg."""
+        return self._joint is not None
+
     def begin_pass(self) -> None:
         self._begins_pass = True
-
-    def expects(self, place: int) -> bool:
-        return not self._begins_pass and self.route.expects(place)
 
     def meet(self, word: Word) -> Minutes | None:
         """As ``Rounds.open``. Except for the optimizer's step, ``start`` follows."""
@@ -119,7 +121,7 @@ class Convoy:
         if self._consensus.differs(digest(holdings)) if holdings_changed else least.holdings != most.holdings:
             holdings = holdings.of_all_ranks(self._consensus)
         self.rounds.cut = holdings.cut
-        if self._stock_keeps is None:
+        if self._stock_keeps is None and not self._joint[1].itinerary.is_erratic:
             self._follower = Follower(self._joint[1], holdings, bool(least.evaluates), self.rounds, self.rider)
             self.on_plan, self.stays = True, self._follower.stays
         else:
@@ -170,11 +172,13 @@ class Convoy:
             return
         was_abandoned, self.place, self._unclosed = self.place is None, place, None
         try:
-            if self._follower is not None:
-                self._follower.finish()
             modules = digest(tuple([ids for kind, ids, _ in self._trace if kind == Kind.FORWARD]))
-            skipped = self._follower is not None and self._follower.has_skipped
-            least, most = self.rounds.close(Word(place, strayed=self._strayed, skipped=skipped, modules=modules))
+            word = Word(place, strayed=self._strayed, modules=modules)
+            if (follower := self._follower) is not None:
+                follower.finish()
+                wasted = not (self.is_uneven or was_abandoned) and follower.has_wasted_much()
+                word = word._replace(skipped=follower.has_skipped, wasted=wasted)
+            least, most = self.rounds.close(word)
         finally:
             self.place, self.on_plan, self.rounds.cut = None, False, ()
         if was_abandoned:
@@ -182,6 +186,8 @@ class Convoy:
         if self._joint is not None:
             leg, course = self._joint
             self.is_uneven |= least.modules != most.modules
+            if not most.strayed:
+                course.itinerary.note_waste(bool(least.wasted) and not self.is_uneven)
             if self._update(course.itinerary, most):
                 self.route.adopt(leg, course.itinerary)
             if most.strayed:

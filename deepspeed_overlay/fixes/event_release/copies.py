@@ -34,6 +34,7 @@ class Copies:
         self.evaluating = False  # Note [What stock keeps]
         self.as_stock: set[int] = set()  # the weights that all ranks keep as stock does
         self.unwanted: set[int] = set()  # those in use when the last leg closed, which other ranks lack
+        self.passed_by: set[int] = set()  # those that this rank may have only because others have run their modules
         self._convoy = convoy
         self._weights = convoy.rounds.states
         self._gradients = convoy.rounds.gradients
@@ -49,6 +50,8 @@ class Copies:
             self._recomputed, self._recomputed_numel = set(), 0
             self._reconsider_kept(sparing={param.ds_id for param in params})
         self._recomputing = recompute
+        if self.passed_by:
+            self.passed_by.difference_update(param.ds_id for param in params)
 
     def claim(self, params: Sequence[Any], user: int | None, stream: Stream) -> None:
         """Makes them readable on ``stream``, until ``user`` releases them. This rank has them all."""
@@ -61,11 +64,18 @@ class Copies:
             if arrived and self._gradients is not None and gathered_bytes(param) > self._limits.outlier_bytes:
                 self._gradients.drain()  # its gradient is about to set the peak
 
+    def gather_together(self, params: list[Any]) -> None:
+        """Every rank is here for these, and keeps them."""
+        if params:
+            self._convoy.rounds.gather([param.ds_id for param in params], current_stream())
+            self.keep(params)
+
     def keep(self, params: Sequence[Any]) -> None:
         """Claims them for no module."""
         self.claim(params, None, current_stream())
         for param in params:
-            self._weights.keep(param)
+            if not param.ds_active_sub_modules:
+                self._weights.keep(param)
 
     def release(self, params: Iterable[Any], user: int | None, recompute: bool = False) -> None:
         """With no ``user`` this rank hasn't run their module, so stock wouldn't have them either."""
@@ -122,6 +132,7 @@ class Copies:
         params = [param for param in params if param.ds_id not in others]
         self.claim(params, None, stream)
         self.release(params, None)
+        self.passed_by.update(param.ds_id for param in params if not param.ds_persist)
 
     def held(self, params: Sequence[Any]) -> tuple[int, ...]:
         return tuple(p.ds_id for p in params if p.ds_active_sub_modules or p.ds_id in self._recomputed)
@@ -132,11 +143,17 @@ class Copies:
 
     def level(self) -> None:
         """DeepSpeed gathers for a script only what this rank lacks, so all ranks must be left with the same."""
-        params = self._convoy.rounds.params
-        gathered = frozenset(ds_id for ds_id, param in params.items() if is_gathered(param))
-        if self._consensus.differs(digest(gathered)):
-            self.unwanted = set(gathered) - self._consensus.intersection(gathered)
-            self.release([params[ds_id] for ds_id in self.unwanted], None)
+        rounds, consensus = self._convoy.rounds, self._consensus
+        gathered = frozenset(ds_id for ds_id, param in rounds.params.items() if is_gathered(param))
+        if not consensus.differs(digest(gathered)):
+            return
+        returned = consensus.union([ds_id for ds_id in gathered if rounds.params[ds_id].is_external_param])
+        lasting, everywhere = returned | consensus.union(gathered & self.as_stock), consensus.intersection(gathered)
+        for ds_id in returned:
+            rounds.params[ds_id].is_external_param = True
+        self.gather_together([rounds.params[ds_id] for ds_id in sorted(lasting - everywhere)])
+        self.unwanted = set(gathered - everywhere - lasting)
+        self.release([rounds.params[ds_id] for ds_id in self.unwanted], None)
 
     def _reconsider_kept(self, sparing: Iterable[int] = ()) -> None:
         """Stock wouldn't, even if the pass has left its trace."""

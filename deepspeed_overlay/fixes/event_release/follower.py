@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from ..common.streams import Stream, current_stream
+from .gather import gathered_bytes
 from .holdings import Holdings
 from .itinerary import Kind, Visit
 from .plan import Reuse
@@ -72,6 +73,15 @@ class Follower:
     def finish(self) -> None:
         self._skip_to(len(self._course.itinerary.steps), current_stream())
         self.reduce(only_if_ready=False)
+
+    def has_wasted_much(self) -> bool:
+        """Whether it has gathered half as much again as it has used."""
+        used = wasted = 0
+        for stop in self._course.itinerary.steps if self._skipped else ():
+            params = (self._rounds.params[ds_id] for ds_id in stop.visit.ids)
+            nbytes = sum(gathered_bytes(param) for param in params if not param.ds_persist)
+            used, wasted = (used, wasted + nbytes) if stop.number in self._skipped else (used + nbytes, wasted)
+        return 2 * wasted > used
 
     def skipped(self, trace: Sequence[Visit]) -> set[int]:
         """The numbers of the stops that this rank had no need of."""

@@ -8,6 +8,10 @@ It depends on the traces that it is given alone, so ranks that are given the sam
 Note [Retirement]
     Every rank pays for every stop, so one that no rank has needed for a while is left out. It keeps its place in the
     order, and each time that it comes back, it is given longer.
+
+Note [Erratic legs]
+    Ranks that all take the same branch, but another in each pass, would pay for every branch. They go in rounds
+    instead, which sends only what they use, until they repeat themselves.
 """
 
 import bisect
@@ -20,6 +24,8 @@ from typing import NamedTuple
 
 RUNS_TO_A_REVIEW = 8
 _MOST_PATIENCE = 128
+_WASTEFUL_RUNS = 2  # in a row, that make a leg erratic
+_REPEATS = 3  # that end it
 
 
 class Kind(enum.IntEnum):
@@ -57,6 +63,17 @@ class Itinerary:
         self._places: dict[tuple[int, tuple[int, ...]], list[int]] = {}
         self._runs = 0
         self._unneeded: set[int] | None = None  # by this rank, in all of those
+        self._wasteful_runs = self._repeats = 0
+        self._last_needed: set[Stop] = set()
+
+    @property
+    def is_erratic(self) -> bool:
+        """See Note [Erratic legs]."""
+        return self._wasteful_runs >= _WASTEFUL_RUNS
+
+    def note_waste(self, is_wasteful: bool) -> None:
+        """Whether all ranks have just skipped much the same, and much of it."""
+        self._wasteful_runs = self._wasteful_runs + 1 if is_wasteful else 0
 
     def find(self, kind: int, ids: tuple[int, ...], start: int) -> int | None:
         """The first such step from ``start`` on."""
@@ -67,12 +84,16 @@ class Itinerary:
     def learn(self, traces: Iterable[Iterable[Visit]], of_all_ranks: bool) -> None:
         """Makes each trace a part of the order. What is left of the old one has likely gone, if that is all ranks'."""
         needed = {stop for trace in traces for stop in self._embed(trace)}
+        self._repeats, self._last_needed = self._repeats + 1 if needed == self._last_needed else 0, needed
+        has_settled = self.is_erratic and self._repeats >= _REPEATS
+        if has_settled or not of_all_ranks:
+            self._wasteful_runs = 0
         for stop in self._stops:
             if stop in needed:
                 if stop.is_retired:  # Note [Retirement]
                     stop.patience = min(4 * stop.patience or RUNS_TO_A_REVIEW, _MOST_PATIENCE)
                 stop.is_retired, stop.idle = False, 0
-            elif of_all_ranks and not stop.patience:
+            elif of_all_ranks and (has_settled or not stop.patience):
                 stop.is_retired = True
         self._arrange()
 

@@ -37,6 +37,7 @@ class Word(NamedTuple):
     # As it closes.
     strayed: int = 0
     skipped: int = 0
+    wasted: int = 0  # it skipped much
     modules: int = 0  # a digest of those that it ran forward
 
 

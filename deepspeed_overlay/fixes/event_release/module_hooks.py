@@ -19,7 +19,7 @@ from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.partition_parameters import register_external_parameter
 from deepspeed.utils import z3_leaf_module
 
-from ..common import torch_private
+from ..common import torch_private, upstream_state
 from ..common.backward_marks import mark
 from ..common.hook_watch import discount_hooks
 from .calls import Call, mark_inputs, mark_outputs, new_user, params_of
@@ -109,9 +109,12 @@ class ModuleHooks:
         self._end_calls_in_backward()
         self.schedule.forget_copies()
 
-    def borrow(self, param: Any) -> bool:
-        """The module in forward has looked up another's weight, which is released. Returns whether there is one."""
-        if self._innermost is None:
+    def lend_if_needed(self, param: Any) -> bool:
+        """Gives a weight to the module that has looked it up, if stock would find it released. Says if it did."""
+        if param.ds_active_sub_modules and is_gathered(param):  # the usual case
+            return False
+        by_chance = param.ds_id in self.schedule.copies.passed_by and not upstream_state.held_by_user(param)
+        if self._innermost is None or (is_gathered(param) and not by_chance):
             return False
         register_external_parameter(self._in_forward[-1][0], param)
         self.schedule.regain([param], self._innermost.user)

@@ -18,7 +18,7 @@ import torch
 
 from ..common import torch_private
 from ..common.operations import PassingClass, make_plain, operands_touched
-from .saved_views import hooks_of, is_released, is_scheduled
+from .saved_views import hooks_of, is_scheduled
 from .weight_states import is_gathered
 
 _LISTINGS = {"__format__", "__repr__", "data_ptr", "untyped_storage"}  # which libraries make of released weights too
@@ -63,10 +63,10 @@ def needs_no_gather(parameters: "OrderedDict[str, Any]", name: str) -> bool:
     if torch.compiler.is_compiling():
         return False
     param = OrderedDict.__getitem__(parameters, name)
-    if type(param) is _Released or (is_scheduled(param) and is_gathered(param)):
+    if type(param) is _Released:
         return True
-    in_forward = getattr(parameters, "_in_forward", False) and is_released(param)
-    return bool(in_forward and (hooks := hooks_of(param)) is not None and hooks.borrow(param))
+    hooks = hooks_of(param) if getattr(parameters, "_in_forward", False) else None
+    return (hooks is not None and hooks.lend_if_needed(param)) or (is_scheduled(param) and is_gathered(param))
 
 
 def _only_lists(func: Any, args: Any) -> bool:

@@ -72,9 +72,6 @@ class Route:
             self._run.append(leg)
         return Course(self._itinerary(leg), self._plan(legs), first, self._launches_of(leg))
 
-    def expects(self, place: int) -> bool:
-        return (leg := self._next()) is not None and leg.place == place
-
     def forward_weights(self) -> list[Any]:
         steps = self._itinerary(Leg(Place.FORWARD)).steps
         return [self._params[ds_id] for stop in steps for ds_id in stop.visit.ids]

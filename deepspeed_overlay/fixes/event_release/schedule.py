@@ -63,7 +63,7 @@ class GatherSchedule:
         self._written: set[int] = set()  # and the shards that it will report then
         self._called = model  # the module of the latest outermost call
         self._numbers: dict[Any, int] = {}
-        self._pass_is_silent = True
+        self._call_is_silent = True
         self.groups = GroupFinder(model, params, limits.group_bytes)
         self.parking = None
         if budget_bytes is not None:
@@ -78,7 +78,7 @@ class GatherSchedule:
         convoy = self.convoy
         convoy.abandon()
         convoy.begin_pass()
-        self.copies.evaluating, self._called, self._pass_is_silent = evaluating, self._model, True
+        self.copies.evaluating, self._called, self._call_is_silent = evaluating, self._model, True
         self.copies.release_idle()
         needed = (not convoy.is_uneven and convoy.route.forward_weights()) or self._model.parameters()
         gathers = (convoy.has_learned and not evaluating) or not all(map(is_gathered, needed))
@@ -92,7 +92,7 @@ class GatherSchedule:
         """Of a part of the model, from outside it."""
         if self.convoy.place == Place.BACKWARD:
             self.convoy.abandon()
-        self._called = module
+        self._called, self._call_is_silent = module, True
         unpark(module.parameters() if self.parking else ())
         if self._shards.watches_any(module.parameters()):
             if self._note_writes(every_rank_comes=False):
@@ -102,9 +102,11 @@ class GatherSchedule:
 
     def end_call(self, module: Any, has_raised: bool) -> None:
         """Of the model or a part, from outside it. The model's own hooks may call a part."""
-        if self.convoy.place is not None and (self.convoy.place != Place.FORWARD or module is self._model):
-            (self.convoy.abandon if has_raised else self.convoy.close)()
-        if not torch.is_grad_enabled() and self.convoy.place is None:
+        convoy = self.convoy
+        is_of_all_ranks = module is self._model or (convoy.place is not None and convoy.is_joint)
+        if convoy.place is not None and (convoy.place != Place.FORWARD or module is self._model):
+            (convoy.abandon if has_raised else convoy.close)()
+        if is_of_all_ranks and convoy.place is None and not torch.is_grad_enabled():
             self.copies.release_idle()  # no backward follows
         self.watch_shards()
 
@@ -151,7 +153,7 @@ class GatherSchedule:
     def gather_persistent(self) -> None:
         """Or DeepSpeed would, with a collective for each. It is left those under hpZ, whose other shard is old."""
         whole = (param for param in self._persistent if param.ds_zero_param_process_group is None)
-        self._gather_together([param for param in whole if travels_as_it_is(param) and not is_gathered(param)])
+        self.copies.gather_together([param for param in whole if travels_as_it_is(param) and not is_gathered(param)])
 
     def watch_shards(self) -> None:
         """The weights that will outlast this pass are as new as their shards, unless they are watched already."""
@@ -207,22 +209,22 @@ class GatherSchedule:
 
     def _open_if_needed(self, params: Sequence[Any]) -> bool:
         """Returns whether it did. See Note [Silent calls]."""
-        lacks = not all(map(is_gathered, params))
-        if torch_private.in_backward():
-            if opens := lacks or not self._pass_is_silent:
-                self._open_backward()
-            return opens
+        in_backward = torch_private.in_backward()
+        if (self._call_is_silent or not in_backward) and all(map(is_gathered, params)):
+            return False
+        if in_backward:
+            self._open_backward()
+            return True
         if self._called not in self._numbers:
             self._numbers = {module: number for number, module in enumerate(self._model.modules())}
         place = Place.CALL + self._numbers.get(self._called, 0)
-        if opens := lacks or self.convoy.expects(place):
-            self.convoy.meet(Word(place, evaluates=self.copies.evaluating))
-            self._start(place)
-        return opens
+        self.convoy.meet(Word(place, evaluates=self.copies.evaluating))
+        self._start(place)
+        return True
 
     def _start(self, place: int, holdings_changed: bool = False) -> None:
         self.copies.unwanted.clear()
-        self._pass_is_silent &= place == Place.BACKWARD
+        self._call_is_silent &= place == Place.BACKWARD
         self.convoy.start(place, holdings_changed)
 
     def _note_writes(self, every_rank_comes: bool) -> bool:
@@ -247,16 +249,10 @@ class GatherSchedule:
             if param.ds_id in written and not param.ds_active_sub_modules and self._weights.release(param, True):
                 param.ds_secondary_tensor = None  # hpZ's is as old
 
-    def _gather_together(self, params: list[Any]) -> None:
-        """Every rank is here for these."""
-        if params:
-            self.convoy.rounds.gather([param.ds_id for param in params], current_stream())
-            self.copies.keep(params)
-
     def _serve_read(self, param: Any) -> None:
         alone = self.convoy.is_uneven and self.convoy.place is not None  # the others may never come to this module
         if self.keep_as_stock(param, at_once=not alone):
-            self._gather_together([param])
+            self.copies.gather_together([param])
         elif alone:
             self.regain([param], None)
             self.copies.keep([param])

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from unittest import mock
 
+import deepspeed
 import deepspeed.comm as dist
 import pytest
 import torch
@@ -95,6 +96,66 @@ SCRIPTS = {
 } | {"loss_backward": lambda engine, batch: engine(batch).backward()}
 
 
+def with_block(index, make):
+    def build():
+        model = Routed()
+        model.blocks[index] = make(model)
+        return model
+
+    return build
+
+
+class ReturnsItsBias(torch.nn.Linear):
+    def forward(self, x):
+        return x @ self.weight, self.bias
+
+
+class AddsTheBias(torch.nn.Module):
+    def __init__(self, _):
+        super().__init__()
+        self.inner = ReturnsItsBias(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return torch.tanh(sum(self.inner(x)))
+
+
+class SecondBorrower(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.lenders = [model.blocks[4].lender]
+
+    def forward(self, x):
+        return x + torch.tanh(x @ self.lenders[0].weight)
+
+
+def reading_an_early_weight(engine, batch):
+    loss = engine(batch)
+    if engine.micro_steps < 6:
+        engine.module.blocks[0].up.weight.sum()
+    else:
+        whole_weights(engine.module)
+    engine.backward(loss)
+
+
+def with_a_part_called_before_backward(engine, batch):
+    loss = engine(batch)
+    if dist.get_rank():
+        with torch.no_grad():
+            engine.module.blocks[3].down(batch.repeat(1, 3))
+    if engine.micro_steps > 2:  # from then on the part is gathered, so the other rank needn't come
+        whole_weights(engine.module)
+    engine.backward(loss)
+
+
+# Each has a model, the routes of rank 1 before and from the seventh micro-batch, that of rank 0, and a script.
+CORNERS = {
+    "returned_weight": (with_block(1, AddsTheBias), [0, 1, 2], [0, 1, 2], [0, 2], reading_every_weight),
+    "borrowed_while_kept_for_others": (with_block(3, SecondBorrower), [1, 0], [1, 3, 0], [4, 1, 4, 0], plain_step),
+    "kept_as_stock": (Routed, [0, 1], [2, 0, 1], [0, 1], reading_an_early_weight),
+    "part_called_before_backward": (Routed, [0, 3], [0, 3], [0, 3], with_a_part_called_before_backward),
+}
+
+
 def schedule_of(engine):
     return engine.optimizer.parameter_offload.param_coordinator.module_hooks.schedule
 
@@ -140,6 +201,19 @@ class TestRanksThatRunOtherModules(DistributedTest):
     def test_scripts(self, script):
         assert_as_plain_torch(micro_step=SCRIPTS[script])
 
+    @pytest.mark.parametrize("corner", CORNERS)
+    def test_corners(self, corner):
+        build, early, late, other, micro_step = CORNERS[corner]
+        route = lambda rank, micro_batch: (early if micro_batch < 6 else late) if rank else other  # noqa: E731
+        assert_as_plain_torch(CONFIG, build, route, micro_step)
+
+    @pytest.mark.parametrize("config", [CONFIG, CONFIGS["offload"]], ids=["device", "offload"])
+    def test_a_weight_that_leaves_the_plan_gets_no_old_gradient(self, config):
+        def route(rank, micro_batch):
+            return [0, 1] if rank and micro_batch in (0, 5) else [0]
+
+        assert_as_plain_torch(config, route=route)
+
     def test_a_new_module_is_served_in_rounds_once_and_an_idle_one_retires(self):
         def step(route):
             engine.module.route = route if dist.get_rank() else [0, 2]
@@ -157,6 +231,33 @@ class TestRanksThatRunOtherModules(DistributedTest):
             assert with_the_block == [(gathered + 2 * block, reduced + block, 5)] * 8
             *_, last = [step([0, 2]) for _ in range(9)]
             assert last == (gathered, reduced, 5)
+
+    def test_ranks_that_take_one_branch_in_turn_send_only_that_and_then_settle(self):
+        def step(block):
+            engine.module.route = [block]
+            plain_step(engine, batches(1)[0])
+            engine.step()
+            return count()
+
+        config = make_config(3, {"stage3_prefetch_bucket_size": 0}, gradient_accumulation_steps=1)
+        with engine_for(config, lambda: Routed((WIDTH,) * 4)) as engine, traffic() as count:
+            first, *_, last = [step(number % 4) for number in range(14)]
+            assert last[:2] == first[:2]
+            *_, (gathered, reduced, meetings) = [step(0) for _ in range(6)]
+            assert gathered <= first[0] and (reduced, meetings) == (first[1], 5)
+
+    def test_a_part_whose_weights_are_gathered_runs_on_one_rank_alone(self):
+        with engine_for(CONFIG, Routed) as engine, traffic() as count:
+            part = engine.module.blocks[2]
+            engine.module.route = [0, 1]
+            for batch in batches(4):
+                plain_step(engine, part(batch))
+                engine.step()
+            with deepspeed.zero.GatheredParameters(list(part.parameters())):
+                count()
+                if dist.get_rank():
+                    torch.autograd.grad(part(batch.requires_grad_()).sum(), batch)
+                assert count() == (0, 0, 0)
 
     def test_ranks_find_the_same_groups_in_modules_that_one_has_run(self):
         with engine_for(CONFIG, Routed) as engine:
