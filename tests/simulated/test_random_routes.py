@@ -17,8 +17,17 @@ from harness.models import WIDTH
 from harness.training import LAYER, make_config
 from harness.uneven import Routed, in_plain_torch, trained, whole_weights
 from simulator import simulate
+from torch.utils._python_dispatch import _disable_current_modes
 
 MICRO_BATCHES = 12
+
+
+def assert_all_ranks_have_the_same(model):
+    """Or a script's GatheredParameters would gather different weights on each."""
+    gathered = {name for name, param in model.named_parameters() if param.ds_status.name == "AVAILABLE"}
+    with _disable_current_modes():
+        torch.distributed.all_gather_object(of_ranks := [None] * dist.get_world_size(), gathered)
+    assert all(other == gathered for other in of_ranks), [other ^ gathered for other in of_ranks]
 
 
 def draw(seed):
@@ -63,9 +72,11 @@ def draw(seed):
         hooked = now in extras["hook"] and not model.streams
         with model.blocks[0].down.weight.register_hook(lambda _: None) if hooked else contextlib.nullcontext():
             loss = engine(batch)
+            assert_all_ranks_have_the_same(model)
             if now in extras["read"]:
                 whole_weights(model)
             engine.backward(loss)
+        assert_all_ranks_have_the_same(model)
 
     print(config, build.args, build.keywords, chances, shuffles, agrees, extras)
     return config, build, route, micro_step

@@ -32,7 +32,6 @@ from .meetings import Minutes, Word, digest
 from .plan import Limits, Reuse
 from .rounds import Rounds
 from .route import Course, Leg, Place, Route
-from .weight_states import is_gathered
 
 _LONGEST_TRACE = 200_000
 
@@ -113,7 +112,7 @@ class Convoy:
         self._trace, self._strayed, self._stray_bytes = [], False, 0
         self._hooked = gradients is not None and gradients.hooks.on
         if self._joint is None or self._minutes is None:  # Note [Silent calls]
-            self.stays = {ds_id for ds_id, param in params.items() if is_gathered(param)}
+            self.stays = set(params.gathered())
             return
         holdings, (least, most) = self._holdings, self._minutes
         if holdings_changed:
@@ -178,6 +177,8 @@ class Convoy:
                 follower.finish()
                 wasted = not (self.is_uneven or was_abandoned) and follower.has_wasted_much()
                 word = word._replace(skipped=follower.has_skipped, wasted=wasted)
+            if place != Place.BACKWARD:  # after which every rank releases what it has kept
+                word = word._replace(holdings=digest(self.rounds.params.gathered()))
             least, most = self.rounds.close(word)
         finally:
             self.place, self.on_plan, self.rounds.cut = None, False, ()
@@ -190,8 +191,8 @@ class Convoy:
                 course.itinerary.note_waste(bool(least.wasted) and not self.is_uneven)
             if self._update(course.itinerary, most):
                 self.route.adopt(leg, course.itinerary)
-            if most.strayed:
-                self.has_learned = True
+            self.has_learned |= bool(most.strayed)
+            if most.strayed or least.holdings != most.holdings:
                 self.rider.level()
 
     def _go_to(self, kind: Kind, params: Sequence[Any], stream: Stream) -> None:

@@ -26,7 +26,7 @@ from .gather import gathered_bytes
 from .meetings import digest
 from .plan import Limits, Reuse
 from .released_reads import EarlyReads
-from .weight_states import State, is_gathered
+from .weight_states import State
 
 
 class Copies:
@@ -132,7 +132,7 @@ class Copies:
         params = [param for param in params if param.ds_id not in others]
         self.claim(params, None, stream)
         self.release(params, None)
-        self.passed_by.update(param.ds_id for param in params if not param.ds_persist)
+        self.passed_by.update(param.ds_id for param in params)
 
     def held(self, params: Sequence[Any]) -> tuple[int, ...]:
         return tuple(p.ds_id for p in params if p.ds_active_sub_modules or p.ds_id in self._recomputed)
@@ -144,11 +144,12 @@ class Copies:
     def level(self) -> None:
         """DeepSpeed gathers for a script only what this rank lacks, so all ranks must be left with the same."""
         rounds, consensus = self._convoy.rounds, self._consensus
-        gathered = frozenset(ds_id for ds_id, param in rounds.params.items() if is_gathered(param))
+        gathered = rounds.params.gathered()
         if not consensus.differs(digest(gathered)):
             return
         returned = consensus.union([ds_id for ds_id in gathered if rounds.params[ds_id].is_external_param])
-        lasting, everywhere = returned | consensus.union(gathered & self.as_stock), consensus.intersection(gathered)
+        kept = [ds_id for ds_id in gathered if ds_id in self.as_stock or rounds.params[ds_id].ds_persist]
+        lasting, everywhere = returned | consensus.union(kept), consensus.intersection(gathered)
         for ds_id in returned:
             rounds.params[ds_id].is_external_param = True
         self.gather_together([rounds.params[ds_id] for ds_id in sorted(lasting - everywhere)])

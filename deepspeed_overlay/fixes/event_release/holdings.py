@@ -23,6 +23,9 @@ class Weights(dict[int, Any]):
             raise RuntimeError(f"another rank runs a ZeRO-3 weight that this rank's model lacks, with ds_id {ds_id}")
         return self[ds_id]
 
+    def gathered(self) -> frozenset[int]:
+        return frozenset(ds_id for ds_id, param in self.items() if is_gathered(param))
+
     def _look(self) -> None:
         for module in self._model.modules():
             params = (*module.parameters(recurse=False), *getattr(module, "_external_params", {}).values())

@@ -25,9 +25,9 @@ class Word(NamedTuple):
     opens: int = 0
     works: int = 0  # it may yet ask for something in this leg
     request: int = 0  # a digest of what it asks for now
+    holdings: int = 0  # and of what it has
     # As a leg opens.
     name: int = 0
-    holdings: int = 0
     frozen: int = 0
     begins_pass: int = 0
     evaluates: int = 0

@@ -110,11 +110,11 @@ class ModuleHooks:
         self.schedule.forget_copies()
 
     def lend_if_needed(self, param: Any) -> bool:
-        """Gives a weight to the module that has looked it up, if stock would find it released. Says if it did."""
+        """Gives a weight to the module that has looked it up, unless it is sure to be there. Says if it did."""
         if param.ds_active_sub_modules and is_gathered(param):  # the usual case
             return False
-        by_chance = param.ds_id in self.schedule.copies.passed_by and not upstream_state.held_by_user(param)
-        if self._innermost is None or (is_gathered(param) and not by_chance):
+        by_chance = self.schedule.convoy.is_uneven or param.ds_id in self.schedule.copies.passed_by
+        if self._innermost is None or (is_gathered(param) and (upstream_state.held_by_user(param) or not by_chance)):
             return False
         register_external_parameter(self._in_forward[-1][0], param)
         self.schedule.regain([param], self._innermost.user)
