@@ -81,7 +81,7 @@ class Convoy:
         self.close()
         params = self.rounds.params
         self._holdings = Holdings.of(params, self.rounds.states)
-        frozen = frozenset(ds_id for ds_id, param in params.items() if not param.requires_grad)
+        frozen = frozenset([ds_id for ds_id, param in params.items() if not param.requires_grad])
         word = word._replace(holdings=digest(self._holdings), frozen=digest(frozen), begins_pass=self._begins_pass)
         self._minutes, self._joint, self._follower = self.rounds.open(word._replace(name=new_name())), None, None
         if self._minutes is None:

@@ -42,7 +42,6 @@ class Follower:
         self._rider = rider
         self._have = set(holdings.present)  # those, and the parked ones
         self._launched = 0
-        self._slots = Counter(ds_id for launch in course.launches for ds_id in launch.ids)  # that are still to come
         self._skipped: set[int] = set()
 
     def reuse(self, ds_id: int) -> Reuse:
@@ -56,7 +55,9 @@ class Follower:
         return self._step(stream, is_own=True)
 
     def has_slots(self, ds_id: int, gradients: int) -> bool:
-        return self._slots[ds_id] >= gradients
+        """Whether that many of its gradients are still to be sent."""
+        slots = self._course.slots.get(ds_id, ())
+        return len(slots) >= gradients and slots[-gradients] >= self._launched
 
     def reduce(self, only_if_ready: bool) -> None:
         """The gradients that are due before the next step."""
@@ -67,7 +68,6 @@ class Follower:
                     return
                 self.has_skipped = True
             self._launched += 1
-            self._slots.subtract(launch.ids)
             self._rounds.reduce(launch)
 
     def finish(self) -> None:
@@ -103,7 +103,7 @@ class Follower:
 
     def _step(self, stream: Stream, is_own: bool) -> Visit:
         """Sends what comes before the next step, and notes what will stay after it."""
-        itinerary, plan, first, _ = self._course
+        itinerary, plan, first, *_ = self._course
         rounds, have, stays = self._rounds, self._have, self.stays
         self.reduce(only_if_ready=False)
         visit, step = itinerary.steps[self.cursor].visit, first + self.cursor
@@ -117,13 +117,12 @@ class Follower:
                 rounds.gather(ids, stream)
                 have.update(ids)
                 stays.update(ids)
-        for ds_id in needed:
-            reuse = plan.reuse(ds_id, step + 1)
-            as_stock = reuse is Reuse.ON_STOCK and (self._evaluating or ds_id in self._rider.as_stock)
-            if reuse is Reuse.PLANNED or as_stock or ds_id in self._pinned or rounds.params[ds_id].ds_persist:
-                stays.add(ds_id)
-            else:
-                stays.discard(ds_id)
-                if ds_id not in rounds.states.parks:
-                    have.discard(ds_id)
+        fates = plan.fates[step]
+        leaving = set(fates[Reuse.NONE])
+        if not self._evaluating:
+            leaving |= set(fates[Reuse.ON_STOCK]) - self._rider.as_stock
+        leaving -= self._pinned
+        stays.update(needed)
+        stays -= leaving
+        have -= leaving - rounds.states.parks
         return visit

@@ -125,7 +125,7 @@ class GradientRelease:
         return len(self._ready.get(param.ds_id, ()))
 
     def has_ready(self, params: Sequence[Any]) -> bool:
-        return all(param.ds_id in self._ready for param in params)
+        return params[0].ds_id in self._ready and all([param.ds_id in self._ready for param in params])
 
     def worth_sending(self) -> list[int]:
         params = [self._ready[ds_id][0].param for ds_id in self.ready_ids()]

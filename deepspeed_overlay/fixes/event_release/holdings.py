@@ -5,9 +5,13 @@
 
 from typing import Any, NamedTuple
 
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
 from ..common import upstream_state
 from ..common.consensus import Consensus
-from .weight_states import WeightStates, is_gathered
+from .weight_states import WeightStates
+
+_NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
 
 
 class Weights(dict[int, Any]):
@@ -24,7 +28,7 @@ class Weights(dict[int, Any]):
         return self[ds_id]
 
     def gathered(self) -> frozenset[int]:
-        return frozenset(ds_id for ds_id, param in self.items() if is_gathered(param))
+        return frozenset([ds_id for ds_id, param in self.items() if param.ds_status is not _NOT_AVAILABLE])
 
     def _look(self) -> None:
         for module in self._model.modules():
@@ -39,11 +43,11 @@ class Holdings(NamedTuple):
 
     @classmethod
     def of(cls, params: Weights, states: WeightStates) -> "Holdings":
-        gathered = list(filter(is_gathered, params.values()))
+        gathered = params.gathered()
         return cls(
-            frozenset(param.ds_id for param in (*gathered, *states.private())),
-            frozenset(p.ds_id for p in gathered if p.is_external_param or upstream_state.held_by_user(p)),
-            frozenset(ds_id for ds_id, param in params.items() if param.ds_secondary_tensor is not None),
+            gathered.union(param.ds_id for param in states.private()),
+            frozenset([i for i in gathered if params[i].is_external_param or upstream_state.held_by_user(params[i])]),
+            frozenset([ds_id for ds_id, param in params.items() if param.ds_secondary_tensor is not None]),
         )
 
     def of_all_ranks(self, consensus: Consensus) -> "Holdings":

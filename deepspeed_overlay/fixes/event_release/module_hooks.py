@@ -111,8 +111,6 @@ class ModuleHooks:
 
     def lend_if_needed(self, param: Any) -> bool:
         """Gives a weight to the module that has looked it up, unless it is sure to be there. Says if it did."""
-        if param.ds_active_sub_modules and is_gathered(param):  # the usual case
-            return False
         by_chance = self.schedule.convoy.is_uneven or param.ds_id in self.schedule.copies.passed_by
         if self._innermost is None or (is_gathered(param) and (upstream_state.held_by_user(param) or not by_chance)):
             return False

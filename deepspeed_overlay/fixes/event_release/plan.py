@@ -90,6 +90,8 @@ class GatherPlan:
         self._stock_distance = math.inf if fits else limits.max_reuse_numel
         self.prefetch = self._schedule(steps, self._find_gathers(steps, limits), limits)
         """For each step, the ids of the weights to start gathering before its module runs."""
+        self.fates = [self._fates(step, done) for done, step in enumerate(steps, 1)]
+        """And of its own weights, by who keeps them afterwards."""
 
     def reuse(self, weight_id: int, steps_done: int) -> Reuse:
         uses = self._uses.get(weight_id, [])
@@ -100,6 +102,12 @@ class GatherPlan:
             return Reuse.PLANNED
         distance = self._numel_before[uses[done]] - self._numel_before[steps_done]
         return Reuse.ON_STOCK if distance < self._stock_distance else Reuse.NONE
+
+    def _fates(self, step: Step, steps_done: int) -> dict[Reuse, list[int]]:
+        fates: dict[Reuse, list[int]] = {reuse: [] for reuse in Reuse}
+        for weight in step.weights:
+            fates[Reuse.PLANNED if weight.persistent else self.reuse(weight.id, steps_done)].append(weight.id)
+        return fates
 
     def _find_gathers(self, steps: Sequence[Step], limits: Limits) -> list[_Gather]:
         """Decide which uses reuse a gathered weight. Returns the others, in order."""

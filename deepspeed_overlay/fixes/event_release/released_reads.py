@@ -63,7 +63,7 @@ def needs_no_gather(parameters: "OrderedDict[str, Any]", name: str) -> bool:
     if torch.compiler.is_compiling():
         return False
     param = OrderedDict.__getitem__(parameters, name)
-    if type(param) is _Released:
+    if type(param) is _Released or (getattr(param, "ds_active_sub_modules", None) and is_gathered(param)):
         return True
     hooks = hooks_of(param) if getattr(parameters, "_in_forward", False) else None
     return (hooks is not None and hooks.lend_if_needed(param)) or (is_scheduled(param) and is_gathered(param))

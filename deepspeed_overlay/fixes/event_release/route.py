@@ -10,7 +10,7 @@ A pass that stops early, as evaluation does, still matches. A leg that comes out
 
 import enum
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .gather import gathered_bytes
@@ -44,6 +44,7 @@ class Course(NamedTuple):
     plan: GatherPlan
     first: int  # its first step there
     launches: list[Launch]
+    slots: Mapping[int, list[int]]  # by weight, the launches that it is in
 
 
 class Route:
@@ -58,7 +59,7 @@ class Route:
         self._run: list[Leg] = []
         self._has_left = False
         self._plans: dict[tuple[Leg, ...], GatherPlan] = {}
-        self._launches: dict[Leg, list[Launch]] = {}
+        self._launches: dict[Leg, tuple[list[Launch], dict[int, list[int]]]] = {}
         self._uses: dict[tuple[Leg, ...], list[list[Any]]] = {}
 
     def enter(self, leg: Leg, begins_pass: bool) -> Course:
@@ -70,11 +71,12 @@ class Route:
         first = sum(len(self._itinerary(other).steps) for other in before)
         if len(self._run) < _MOST_LEGS:
             self._run.append(leg)
-        return Course(self._itinerary(leg), self._plan(legs), first, self._launches_of(leg))
+        return Course(self._itinerary(leg), self._plan(legs), first, *self._launches_of(leg))
 
-    def forward_weights(self) -> list[Any]:
+    def forward_weights(self) -> Iterator[Any] | None:
+        """Those that the model's forward is expected to use, if that is known."""
         steps = self._itinerary(Leg(Place.FORWARD)).steps
-        return [self._params[ds_id] for stop in steps for ds_id in stop.visit.ids]
+        return (self._params[ds_id] for stop in steps for ds_id in stop.visit.ids) if steps else None
 
     def uses(self) -> list[list[Any]]:
         """The weights of each step in the plan for the pass."""
@@ -128,11 +130,15 @@ class Route:
             self._plans[legs] = GatherPlan(steps, self._limits)
         return self._plans[legs]
 
-    def _launches_of(self, leg: Leg) -> list[Launch]:
+    def _launches_of(self, leg: Leg) -> tuple[list[Launch], dict[int, list[int]]]:
         if self._packer is not None and leg not in self._launches:
             by_step = [[self._params[stop.visit.ids[0]] for stop in stops] for stops in self._itinerary(leg).gradients]
-            self._launches[leg] = self._packer.pack(by_step)
-        return self._launches.get(leg, [])
+            self._launches[leg] = self._packer.pack(by_step), {}
+            launches, slots = self._launches[leg]
+            for number, launch in enumerate(launches):
+                for ds_id in launch.ids:
+                    slots.setdefault(ds_id, []).append(number)
+        return self._launches.get(leg, ([], {}))
 
     def _weight(self, ds_id: int) -> Weight:
         param = self._params[ds_id]
