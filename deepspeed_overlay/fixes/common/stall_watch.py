@@ -4,19 +4,23 @@
 """Says where every rank is when a job has stalled. It only ever logs: a rank may merely be slow.
 
 Note [Roll of a stall]
-    Each process has a thread that looks at the script's stack now and then. A rank that has stood at one instruction
-    for a minute, where it may be waiting for others, posts a question in the rendezvous store, unless another has. A
-    rank looks for one only while it finishes no micro-batch, so a job that trains makes no use of the store.
+    Each process has a thread that counts its micro-batches and collectives now and then. A rank that has made none for
+    a minute posts a question in the rendezvous store, unless another has. A rank looks for one only while it finishes
+    no micro-batch, so a job that trains makes no use of the store. If all answer that they are between the same two
+    passes and collectives, none is waiting, and there is nothing to report.
 """
 
 import atexit
 import contextlib
+import json
 import secrets
 import threading
 import time
 import weakref
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable, Sequence
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import logger
@@ -25,12 +29,12 @@ from .c10d import StoreError, own_rank, ranks_of
 from .rank_check import listed, named, rendezvous_store
 from .settings import BLOCK
 from .torch_private import count_collectives
-from .whereabouts import frames_of, whereabouts
 
 STALL_SECONDS = 60.0
 _LOOKS = 12  # in that time
 _LOOKS_TO_ANSWER = 2
 _QUESTION = f"{BLOCK}/stall"
+_BETWEEN = "between passes"
 _ADVICE = (
     "If a rank is only slow, say because it saves a checkpoint, training will go on. Otherwise, give every rank as "
     "many batches, and have each call the model, run backward and step as often as the others. Ranks may run "
@@ -40,15 +44,23 @@ _ADVICE = (
 _watch: "_Watch | None" = None
 
 
-def watch_for_stalls(engine: Any) -> None:
+class Activity(NamedTuple):
+    phase: str
+    module: Any = None
+    params: Sequence[Any] = ()  # which tell the module, if that isn't known
+
+
+def watch_for_stalls(engine: Any, activity: Callable[[], Activity | None]) -> None:
+    """``activity`` is a method, which another thread calls. It gives None between passes."""
     global _watch
     if (store := rendezvous_store()) is None:
         return
     if _watch is None or not _watch.is_alive():
         store.set(_QUESTION, "")  # an earlier attempt at the job may have left one
-        _watch = _Watch(engine)
+        _watch = _Watch()
+    _watch.engines[engine] = weakref.WeakMethod(activity)
+    if _watch.ident is None:
         _watch.start()
-    _watch.engines.add(engine)
 
 
 @atexit.register
@@ -62,13 +74,13 @@ def _stop() -> None:
 class _Watch(threading.Thread):
     """Ends with its last engine. See Note [Roll of a stall]."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self) -> None:
         super().__init__(name=f"{BLOCK} stall watch", daemon=True)
-        self.engines: weakref.WeakSet[Any] = weakref.WeakSet([engine])
+        self.engines: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.stopped = threading.Event()
-        self._script = threading.get_ident()
         self._device = get_accelerator().current_device()
         self._asked = self._answered = ""
+        self._has_been_heard = False  # in this stall
         self._marks: dict[str, tuple[object, float]] = {}
 
     def run(self) -> None:
@@ -84,24 +96,32 @@ class _Watch(threading.Thread):
         if (store := rendezvous_store()) is None:
             return
         steps = sum(engine.micro_steps for engine in self.engines)
-        idle = self._unchanged_for("steps", steps)
-        stack = [(frame.f_code, frame.f_lasti) for frame in frames_of(self._script)] if idle else []
-        is_stuck = self._unchanged_for("stack", (stack, steps, count_collectives())) >= STALL_SECONDS
+        idle, collectives = self._unchanged_for("steps", steps), count_collectives()
+        is_stuck = self._unchanged_for("collectives", (steps, collectives)) >= STALL_SECONDS
+        self._has_been_heard &= is_stuck
         if self._asked and not is_stuck:
-            store.compare_set(_QUESTION, self._asked, "")
-            self._asked = ""
+            self._withdraw(store)
         if idle < STALL_SECONDS / 2 or self._asked:
             return
-        question = store.compare_set(_QUESTION, "", "").decode()
-        if not question and is_stuck and whereabouts(self.engines, self._script).may_wait:
-            own = secrets.token_hex(8)
-            question = store.compare_set(_QUESTION, "", own).decode()
-            self._asked = own if question == own else ""
-        if question and question != self._answered:
-            self._answered = question
-            store.set(f"{_QUESTION}/{question}/{own_rank()}", whereabouts(self.engines, self._script).text)
-        if self._asked and not self.stopped.wait(_LOOKS_TO_ANSWER * STALL_SECONDS / _LOOKS):
-            self._report(store)
+        own = secrets.token_hex(8) if is_stuck and not self._has_been_heard else ""
+        if (question := store.compare_set(_QUESTION, "", own).decode()) in ("", self._answered):
+            return
+        self._answered, self._has_been_heard = question, is_stuck
+        store.set(f"{_QUESTION}/{own_rank()}", json.dumps([question, self._whereabouts(), collectives]))
+        if question == own:
+            self._asked = own
+            if not self.stopped.wait(_LOOKS_TO_ANSWER * STALL_SECONDS / _LOOKS):
+                self._report(store)
+
+    def _withdraw(self, store: Any) -> None:
+        store.compare_set(_QUESTION, self._asked, "")
+        self._asked = ""
+
+    def _whereabouts(self) -> str:
+        for engine, method in self.engines.items():
+            if (ask := method()) is not None and (activity := ask()) is not None:
+                return f"in the {activity.phase} of micro-batch {engine.micro_steps + 1}{_module(engine, activity)}"
+        return f"{_BETWEEN}, after micro-batch {max(engine.micro_steps for engine in self.engines)}"
 
     def _unchanged_for(self, name: str, value: object) -> float:
         if name not in self._marks or self._marks[name][0] != value:
@@ -110,11 +130,25 @@ class _Watch(threading.Thread):
         return time.monotonic() - self._marks[name][1]
 
     def _report(self, store: Any) -> None:
-        ranks_at = defaultdict(list)
+        answers = {}
         for rank in ranks_of(None):
-            answer = store.compare_set(f"{_QUESTION}/{self._asked}/{rank}", "", "").decode()
-            ranks_at[answer or "no answer, so still training, or gone"].append(rank)
+            question, *answer = json.loads(store.compare_set(f"{_QUESTION}/{rank}", "", "") or '[""]')
+            answers[rank] = answer if question == self._asked else None
+        fewest = min(answer[1] for answer in answers.values() if answer)
+        ranks_at = defaultdict(list)
+        for rank, answer in answers.items():
+            place, collectives = answer or ("no answer, so still training, or gone", fewest)
+            ranks_at[place + ", and has begun more collectives than others" * (collectives > fewest)].append(rank)
+        if len(ranks_at) == 1 and next(iter(ranks_at)).startswith(_BETWEEN):
+            self._withdraw(store)
+            return
         places = listed([f"{named(ranks)}: {place}" for place, ranks in ranks_at.items()], "\n  ")
-        logger.warning(
-            f"{BLOCK}: rank {own_rank()} has been held up for {STALL_SECONDS:g} seconds.\n  {places}\n{_ADVICE}"
-        )
+        logger.warning(f"{BLOCK}: rank {own_rank()} has stood for {STALL_SECONDS:g} seconds.\n  {places}\n{_ADVICE}")
+
+
+def _module(engine: Any, activity: Activity) -> str:
+    given = set(map(id, activity.params))
+    paths = [name.split(".")[:-1] for name, param in engine.module.named_parameters() if id(param) in given]
+    names = (name for name, module in engine.module.named_modules() if module is activity.module)
+    name = next(names, ".".join(commonprefix(paths)))
+    return name and f", in {name}"

@@ -55,11 +55,11 @@ def attach_gather_schedule(engine: Any, optimizer: Any, more_obstacles: Obstacle
         budget_bytes = None if budget is None else bytes_allowed(budget)
         terms = {"coalesced": gatherer.coalesces, "has_memory_budget": budget is not None}
         state_terms(engine, "event_release", **vars(limits), **terms)
-        watch_for_stalls(engine)
         consensus = Consensus(max((p.ds_process_group for p in params), key=dist.get_world_size), gatherer.stream)
         gradients = _attach_gradient_release(engine, optimizer, limits, consensus) if trains else None
         schedule = GatherSchedule(offload.module, limits, gatherer, consensus, gradients, budget_bytes)
         coordinator.module_hooks = ModuleHooks(offload.module, schedule, gradients)
+        watch_for_stalls(engine, coordinator.module_hooks.activity)
         coordinator.fences_shard_writes = False  # the schedule orders its own gathers
         for handle in (*offload.forward_hooks, *offload.backward_hooks):
             handle.remove()

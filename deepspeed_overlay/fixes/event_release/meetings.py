@@ -54,6 +54,7 @@ def digest(value: Hashable) -> int:
 class Meetings:
     def __init__(self, model: Any, consensus: Consensus) -> None:
         self.sent = 0
+        self.waits_at: int | None = None  # the place of the meeting that this rank is in
         self._model = model
         self._consensus = consensus
 
@@ -61,7 +62,9 @@ class Meetings:
         self.sent = digest((self.sent, *numbers))
 
     def hold(self, word: Word) -> Minutes:
+        self.waits_at = word.place
         least, most = (Word(*numbers) for numbers in self._consensus.extremes(word._replace(sent=self.sent)))
+        self.waits_at = None
         if least.place != most.place and most.place < Place.CALL:  # a call can be served from anywhere
             raise RuntimeError(
                 f"ZeRO-3's ranks have made different numbers of passes.\n  {self._whereabouts(word.place)}\n"

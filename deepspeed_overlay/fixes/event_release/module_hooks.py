@@ -22,12 +22,14 @@ from deepspeed.utils import z3_leaf_module
 from ..common import torch_private, upstream_state
 from ..common.backward_marks import mark
 from ..common.hook_watch import discount_hooks
+from ..common.stall_watch import Activity
 from .calls import Call, mark_inputs, mark_outputs, new_user, params_of
 from .forward_edits import Before, ForwardEdits
 from .gradients import GradientRelease
 from .itinerary import Kind
 from .lean_linear import is_plain_linear
 from .released_reads import explain
+from .route import Place
 from .saved_views import unpin_saved_views
 from .schedule import GatherSchedule
 from .weight_states import is_gathered
@@ -108,6 +110,18 @@ class ModuleHooks:
     def release_all(self) -> None:
         self._end_calls_in_backward()
         self.schedule.forget_copies()
+
+    def activity(self) -> Activity | None:
+        """For the stall report, whose thread copies what may change."""
+        convoy = self.schedule.convoy
+        place = convoy.rounds.meetings.waits_at if convoy.place is None else convoy.place
+        forwards = [*(module for module, _ in self._in_forward[-1:]), *(call.module for call in self._in_members[-1:])]
+        if place == Place.BACKWARD:
+            params = [param for call in list(self.in_backward)[-1:] for param in call.params]
+            return Activity("backward", forwards[-1] if forwards else None, params)
+        if forwards or place is not None:
+            return Activity("step" if place == Place.STEP else "forward", forwards[-1] if forwards else None)
+        return None
 
     def lend_if_needed(self, param: Any) -> bool:
         """Gives a weight to the module that has looked it up, unless it is sure to be there. Says if it did."""

@@ -49,7 +49,6 @@ def attach_ring_reduction(engine: Any, optimizer: Any, more_obstacles: Obstacles
     streams_weights = engine._config.zero_overlay.overlap_gather and not no_stream
     bucket_size, overlaps = optimizer.reduce_bucket_size, no_overlap is None
     state_terms(engine, "reduce_ring", bucket_size=bucket_size, overlap=overlaps, overlap_gather=streams_weights)
-    watch_for_stalls(engine)
     if (in_flight := _attach_reduction(engine, optimizer, list_weights(optimizer), overlaps)) is not None:
         report(engine, f"reduce_ring is on, with up to {in_flight.budget / 1e6:,.0f} MB of gradients in flight")
         report_lost_gains(engine)
@@ -114,6 +113,7 @@ def _attach_reduction(engine: Any, optimizer: Any, weights: list[Weight], overla
     if overlaps and not optimizer.partition_gradients and not optimizer.overlap_comm:
         trial = Trial(engine, sum(weight.param.nbytes for weight in weights if weight.own), sender.bucket_bytes)
     optimizer.ring_reduction = RingReduction(engine, optimizer, weights, sender, wire, sums, hooks, tail, trial)
+    watch_for_stalls(engine, optimizer.ring_reduction.activity)
     return in_flight
 
 

@@ -16,6 +16,7 @@ import torch
 from ..common import upstream_state
 from ..common.engine_log import report
 from ..common.hook_watch import HookWatch
+from ..common.stall_watch import Activity
 from .buckets import Weight
 from .in_sight import InSight
 from .sender import Sender
@@ -50,16 +51,27 @@ class RingReduction:
         self._in_sight = InSight(optimizer, sums, self._take, sender.send_all)
         self._arrived: set[Weight] = set()  # in this backward
         self._trial = trial
+        self._phase, self._micro_batch = "", 0
+        self._latest: Any = None  # the weight whose gradient has come last in this backward
+
+    def activity(self) -> Activity | None:
+        if self._micro_batch != self._engine.micro_steps:  # ZeRO-1 hears only of the end of a step's last backward
+            return None
+        if self._latest is not None:
+            return Activity("backward", params=[self._latest])
+        return Activity(self._phase) if self._phase else None
 
     @torch.compiler.disable
     def begin_forward(self) -> None:
+        self._phase, self._latest = "forward" * torch.is_grad_enabled(), None
+        self._micro_batch = self._engine.micro_steps
         self.hooks.begin_forward()
         if self._trial is not None:
             self._trial.begin_forward()
 
     def glimpse(self, param: Any) -> None:
         """Call with every gradient. See Note [Sent on trial]."""
-        trial = self._trial
+        trial, self._latest = self._trial, param
         if trial is not None and (weight := self._if_ready(param)) is not None and trial.may_send(weight):
             if self._is_watched():
                 trial.note_hooks()
@@ -69,6 +81,7 @@ class RingReduction:
 
     def add(self, param: Any) -> None:
         """Call where DeepSpeed would put the gradient in a bucket."""
+        self._latest = param
         if self._trial is not None or (weight := self._if_ready(param)) is None:
             return
         if not self._arrived and self._optimizer.cpu_offload:  # the engine tells it only once backward reaches it
@@ -87,6 +100,13 @@ class RingReduction:
 
     def end_backward(self, epilogue: Callable[[], None]) -> None:
         """``epilogue`` is DeepSpeed's, which adds the reduced gradients to its own sums. See Note [Tail]."""
+        self._phase, self._latest = "backward", None
+        try:
+            self._end_backward(epilogue)
+        finally:
+            self._phase = ""
+
+    def _end_backward(self, epilogue: Callable[[], None]) -> None:
         optimizer = self._optimizer
         optimizer.setup_buckets()  # it counts the backwards, and this one may have reached no weight
         failed = self._trial is not None and self._trial.has_failed()

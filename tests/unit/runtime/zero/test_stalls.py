@@ -57,7 +57,7 @@ class TestStalls(DistributedTest):
             assert_same(train(make_config(stage), micro_step=micro_step), expected)
         (report,) = reports
         assert f"rank 0: in {waits_in}" in report or deepspeed.get_accelerator().device_name() == "cuda"
-        assert f"rank 1: outside the model after micro-batch 3, at {__file__}:" in report
+        assert "rank 1: between passes, after micro-batch 3\n" in report
         assert "If a rank is only slow" in report and "as many batches" in report
 
     @pytest.mark.parametrize("direction", ["forward", "backward"])
@@ -80,6 +80,17 @@ class TestStalls(DistributedTest):
             assert "rank 1: in the forward of micro-batch 1, in blocks.2.up" in report
         else:
             assert "rank 0: in the backward of micro-batch 1, in blocks.2.up" in report
+
+    def test_a_rank_that_waits_in_the_scripts_own_collective_is_reported(self):
+        def micro_step(engine, batch):
+            if engine.micro_steps == 3:
+                be_slow() if dist.get_rank() else None
+                dist.all_reduce(batch.clone())
+            return forward_backward(engine, batch)
+
+        with reports_of_all_ranks() as (reports, be_slow):
+            train(make_config(2), micro_step=micro_step)
+        assert "rank 0: between passes, after micro-batch 3, and has begun more collectives" in reports[0]
 
     def test_ranks_that_all_do_something_else_are_left_alone(self):
         def micro_step(engine, batch):
