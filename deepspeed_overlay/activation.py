@@ -6,19 +6,21 @@ import importlib.util
 import os
 import re
 import sys
+from pathlib import Path
 
 from . import UnsupportedDeepSpeedError, seams
-from .compat.tested import DIGESTS
+from .compat import source_check
+from .compat.footing import FOOTING
 from .fixes.common.settings import switched_off
 
-SUPPORTED_VERSIONS = tuple(DIGESTS)
+SUPPORTED_VERSIONS = source_check.RELEASES
 
+_MOST_NAMED = 5
 _MIRRORS = (
     "config",
     "engine",
     "pipe.module",
     "pipe.topology",
-    "utils",
     "zero.linear",
     "zero.stage_1_and_2",
     "zero.stage3",
@@ -55,20 +57,39 @@ def activate() -> None:
     if switched_off():
         return
     try:
-        version = importlib.import_module("deepspeed").__version__
+        deepspeed = importlib.import_module("deepspeed")
     except ImportError as error:
         raise _unsupported(f"DeepSpeed can't be imported ({error})") from error
     if current_route() is not Route.STOCK:
         return
-    if version.partition("+")[0] not in SUPPORTED_VERSIONS:
+    version = deepspeed.__version__
+    if _numbers(version) < _numbers(SUPPORTED_VERSIONS[0]):
         raise _unsupported(f"found DeepSpeed {version}", _advice(version))
+    releases, reasons = _footing(Path(str(deepspeed.__file__)).parent, version)
     try:
-        importlib.import_module(".compat.backports", __package__)
-        for mirror in _MIRRORS:
-            importlib.import_module(f".runtime.{mirror}", __package__)
+        for module in (".compat.adapters", *(f".runtime.{mirror}" for mirror in _MIRRORS)) if releases else ():
+            importlib.import_module(module, __package__)
+        seams.install(releases, reasons)
     except (ImportError, AttributeError) as error:
         raise _unsupported(f"found DeepSpeed {version}, but its source differs from that release ({error})") from error
-    seams.install()
+    if not seams.installed():
+        why = "; ".join(f"for {fix}, {reason}" for fix, reason in seams.left_out().items())
+        raise _unsupported(f"found DeepSpeed {version}, but no fix fits it ({why})", _advice(version))
+
+
+def _footing(package: Path, version: str) -> tuple[seams.Releases, dict[str, str]]:
+    """The tested release that each fix can take this build for, and why the other fixes can't."""
+    releases, reasons = {}, {}
+    for fix in FOOTING:
+        release, changed = source_check.closest_release(fix, package, ".".join(map(str, _numbers(version))))
+        if changed:
+            named = ", ".join(map(str, changed[:_MOST_NAMED]))
+            more = f" and {len(changed) - _MOST_NAMED} more" * (len(changed) > _MOST_NAMED)
+            reasons[fix] = f"this DeepSpeed differs from {release} in {named}{more}"
+        else:
+            releases[fix] = release
+    source_check.forget_sources()
+    return releases, reasons
 
 
 def activate_or_warn() -> None:
@@ -80,14 +101,16 @@ def activate_or_warn() -> None:
             print(f"deepspeed-overlay: {error} Running stock DeepSpeed.", file=sys.stderr)
 
 
-def _advice(version: str) -> str:
-    def numbers(text: str) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", text.partition("+")[0])[:3]]
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version.partition("+")[0])[:3]]
 
-    later = [supported for supported in SUPPORTED_VERSIONS if numbers(supported) > numbers(version)]
+
+def _advice(version: str) -> str:
+    later = [supported for supported in SUPPORTED_VERSIONS if _numbers(supported) > _numbers(version)]
     return f" The nearest upgrade is `pip install deepspeed=={later[0]}`." if later else ""
 
 
 def _unsupported(finding: str, advice: str = "") -> UnsupportedDeepSpeedError:
-    supported = ", ".join(SUPPORTED_VERSIONS)
+    oldest, second, *_, newest = SUPPORTED_VERSIONS
+    supported = f"{oldest}, and {second} to {newest}"
     return UnsupportedDeepSpeedError(f"{finding}; supported: {supported}. No fix was applied.{advice}")

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from . import UnsupportedDeepSpeedError, activation, seams
 from .activation import Route
-from .compat.source_check import changed_function
 from .fixes.common.settings import switched_off
 from .report.errors import ReportError
 
@@ -75,8 +74,8 @@ def status() -> int:
         reason = why_off
         if route is Route.PATCHES and not all(map(activation.tree_has, modules)):
             reason = "this DeepSpeed carries only part of the patch series; apply the rest"
-        if route is Route.OVERLAY and (changed := changed_function(fix)):
-            reason = f"this build of DeepSpeed has changed {changed}"
+        if route is Route.OVERLAY:
+            reason = seams.left_out().get(fix)
         rows[fix] = f"off ({reason})" if reason else f"on ({effect})"
         in_force = in_force and not reason
     for name, value in rows.items():
@@ -91,7 +90,7 @@ def _find_route() -> tuple[Route, str | None]:
             return Route.STOCK, "switched off by DS_OVERLAY"
         with contextlib.suppress(ImportError):  # activate() words this failure
             import deepspeed  # noqa: F401
-        hooked = seams.installed()
+        hooked = bool(seams.installed())
         activation.activate()
     except (UnsupportedDeepSpeedError, ValueError) as error:
         return Route.STOCK, str(error)

@@ -1,85 +1,119 @@
-"""Finds out whether a build of DeepSpeed has changed the functions that a fix leans on, as a fork may have."""
+"""Finds, for each fix, the tested release whose footing this build of DeepSpeed has, or else what it has changed.
+
+It reads the source, so it sees what a fork has edited, and not what a script replaces while it runs.
+"""
 
 import ast
 import functools
 import hashlib
-import importlib.util
-import sys
+import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from .tested import DIGESTS
+from .footing import FOOTING, Member
 
-# Fix -> file under deepspeed/runtime -> the functions of these names, in any class. Not every release has them all.
-RELIED_ON = {
-    "reduce_ring": {
-        "zero/stage_1_and_2.py": """
-            _fill_param_grad_accum_attribute _get_compact_grad_partition_slice _release_ipg_buffers allreduce_bucket
-            async_accumulate_grad_in_cpu_via_gpu async_inplace_copy_grad_to_fp32_buffer_from_gpu average_tensor
-            copy_grads_in_partition finalize_gradient_accumulation_boundary get_gradient_for_reduction
-            gradient_reduction_w_predivide independent_gradient_partition_epilogue initialize_gradient_partition
-            process_gradients reduce_gradients reduce_independent_p_g_buckets_and_remove_grads reduce_ipg_grads
-            setup_buckets get_grad_norm_direct has_overflow_partitioned_grads_serial
-        """,
-    },
-    "event_release": {
-        "zero/stage3.py": """
-            __add_grad_to_ipg_bucket __avg_scatter_grads __reduce_and_partition_ipg_grads _post_step backward_epilogue
-            create_reduce_and_remove_grad_hooks independent_gradient_partition_epilogue partition_grads
-            reduce_independent_p_g_buckets_and_remove_grads _setup_for_real_optimizer
-        """,
-        "zero/parameter_offload.py": """
-            __getitem__ _register_deepspeed_module post_sub_module_backward_function post_sub_module_forward_function
-            pre_sub_module_backward_function pre_sub_module_forward_function setup_zero_stage3_hooks
-        """,
-        "zero/partitioned_param_coordinator.py": """
-            fetch_sub_module release_and_reset_all release_backward_leftovers release_sub_module reset_step
-        """,
-        "zero/partition_parameters.py": "_convert_to_deepspeed_param _partition_param free_param get_allgather_dtype",
-        "zero/linear.py": "backward forward",
-    },
-    "free_on_delete": {
-        "engine.py": "__del__ destroy",
-        "zero/stage_1_and_2.py": "create_gradient_handling_hooks destroy",
-        "zero/stage3.py": "create_reduce_and_remove_grad_hooks destroy",
-        "zero/parameter_offload.py": "_register_deepspeed_module destroy",
-    },
-}
+TESTED_FILE = Path(__file__).with_name("tested.json")
+"""The tested releases, the oldest first, with ``files_digest``. Then each member's digest, where it has changed."""
+
+ABSENT = ""
+_TESTED = json.loads(TESTED_FILE.read_text())
+FILES_DIGESTS: dict[str, str] = _TESTED["releases"]
+RELEASES = tuple(FILES_DIGESTS)
+
+_LOGGING = {"logger", "print", "print_rank_0", "log_dist", "print_dist", "see_memory_usage", "warnings"}
 
 
-def digests(fix: str, package: Path) -> dict[str, str]:
-    """A digest of each function that ``fix`` leans on, blind to blank lines and to lines of comment."""
-    return {
-        f"{name} in {file}": hashlib.sha256(_functions(package / "runtime" / file).get(name, b"")).hexdigest()[:6]
-        for file, names in RELIED_ON[fix].items()
-        for name in names.split()
-    }
+class Match(NamedTuple):
+    release: str
+    changed: list[Member]
 
 
-def changed_function(fix: str) -> str | None:
-    """Something that ``fix`` leans on, and that this build of a supported release has changed."""
-    return first_change(fix, DIGESTS[sys.modules["deepspeed"].__version__.partition("+")[0]][fix])
-
-
-def first_change(fix: str, expected: str) -> str | None:
-    """The first function of the installed DeepSpeed that lacks its digest from ``expected``."""
-    spec = importlib.util.find_spec("deepspeed")
-    found = digests(fix, Path(str(spec and spec.origin)).parent)
-    pairs = zip(found.items(), expected.split(), strict=True)
-    return next((place for (place, digest), tested in pairs if digest != tested), None)
+def closest_release(fix: str, package: Path, version: str) -> Match:
+    """Of equally close ones, the last up to ``version``: the build's own, or the one that it has grown from."""
+    if FILES_DIGESTS.get(version) == files_digest(package):  # parsing them takes a second
+        return Match(version, [])
+    found = {member: digest(member, package) for member in FOOTING[fix]}
+    own = RELEASES.index(version) if version in RELEASES else len(RELEASES)
+    matches = (
+        Match(release, [member for member in found if found[member] != tested_digests(member).get(release)])
+        for release in (*reversed(RELEASES[: own + 1]), *RELEASES[own + 1 :])
+    )
+    return min(matches, key=lambda match: len(match.changed))
 
 
 @functools.cache
-def _functions(path: Path) -> dict[str, bytes]:
-    try:
-        source = path.read_bytes()
-    except OSError:
-        return {}
-    lines = source.splitlines()
-    functions: dict[str, bytes] = {}
-    for top in ast.parse(source).body:
+def tested_digests(member: Member) -> dict[str, str]:
+    """By release."""
+    changes, digests, latest = _TESTED["digests"].get(member.key, {}), {}, ABSENT
+    for release in RELEASES if changes else ():
+        digests[release] = latest = changes.get(release, latest)
+    return digests
+
+
+def files_digest(package: Path) -> str:
+    files = sorted({member.file for members in FOOTING.values() for member in members})
+    return hashlib.sha256(b"".join(_text(package / file) for file in files)).hexdigest()[:16]
+
+
+def digest(member: Member, package: Path) -> str:
+    """Blind to layout, comments, docstrings, annotations and messages, and the same on every Python."""
+    path = package / member.file
+    if member.part == "name":
+        return "there" if member.name in _names(path) else ABSENT
+    parts = [node.args if member.part == "signature" else node for node in _functions(path).get(member.name, ())]
+    return hashlib.sha256(" ".join(_words(parts)).encode()).hexdigest()[:8] if parts else ABSENT
+
+
+def forget_sources() -> None:
+    _names.cache_clear()
+    _functions.cache_clear()
+
+
+def _text(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
+
+
+@functools.lru_cache(maxsize=32)
+def _names(path: Path) -> set[str]:
+    return set(map(bytes.decode, set(re.findall(rb"\w+", re.sub(rb"#.*", b"", _text(path))))))
+
+
+@functools.lru_cache(maxsize=32)
+def _functions(path: Path) -> dict[str, list[ast.FunctionDef]]:
+    """By ``name`` and by ``Class.name``."""
+    functions: dict[str, list[ast.FunctionDef]] = {}
+    for top in ast.parse(_text(path)).body:
         for node in top.body if isinstance(top, ast.ClassDef) else [top]:
             if isinstance(node, ast.FunctionDef):
-                own = lines[(node.decorator_list[0] if node.decorator_list else node).lineno - 1 : node.end_lineno]
-                code = [line.rstrip() for line in own if line.strip() and not line.lstrip().startswith(b"#")]
-                functions[node.name] = functions.get(node.name, b"") + b"\n".join(code)
+                functions.setdefault(node.name, []).append(node)
+                if isinstance(top, ast.ClassDef):
+                    functions.setdefault(f"{top.name}.{node.name}", []).append(node)
     return functions
+
+
+def _words(node: Any) -> Iterator[str]:
+    if isinstance(node, list):
+        for item in node:
+            yield from () if _is_prose(item) else _words(item)
+    elif isinstance(node, ast.JoinedStr):
+        yield "text"
+    elif isinstance(node, ast.AST):
+        yield f"{type(node).__name__}("
+        for field, value in ast.iter_fields(node):
+            if value not in (None, []) and field not in ("annotation", "returns", "msg", "kind", "ctx"):
+                yield field
+                yield from _words(value)
+        yield ")"
+    else:
+        yield "text" if isinstance(node, str) and " " in node else repr(node)
+
+
+def _is_prose(node: Any) -> bool:
+    if not isinstance(node, ast.Expr):
+        return False
+    value = node.value
+    called = value.func if isinstance(value, ast.Call) else None
+    called = called.value if isinstance(called, ast.Attribute) else called
+    return isinstance(value, ast.Constant) or (isinstance(called, ast.Name) and called.id in _LOGGING)

@@ -5,10 +5,10 @@ from typing import Any
 from deepspeed.runtime.config import DeepSpeedConfig
 
 from ..fixes.common.settings import OverlaySettings
-from ..seams import Stock, around
+from ..seams import ANY, Stock
 
 
-@around(DeepSpeedConfig, "_initialize_params")
+@ANY.around(DeepSpeedConfig, "_initialize_params")
 def _initialize_params(stock: Stock, self: Any, param_dict: dict[str, Any]) -> None:
     stock(self, param_dict)
     self.zero_overlay = OverlaySettings.from_config(param_dict)

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from deepspeed.runtime import engine
 from deepspeed.runtime.engine import DeepSpeedEngine
 
-from ..compat.backports import obstacles
+from ..compat.obstacles import obstacles, stands
 from ..compat.uncaught_errors import explain_uncaught_errors
 from ..fixes.common import upstream_state
 from ..fixes.common.hook_watch import discount_hooks
@@ -15,70 +16,87 @@ from ..fixes.free_on_delete.ownership import (
     destroy_once,
     retire_rivals,
     retire_zero3_predecessors,
+    tether_output_hooks,
 )
 from ..fixes.reduce_ring.attach import attach_ring_reduction, begin_ring_forward
-from ..seams import Stock, around
+from ..fixes.repairs import backward_calls
+from ..seams import ANY, FREE, RELEASE, RING, Stock, installed
 
 
-@around(DeepSpeedEngine, "_configure_zero_optimizer")
+@ANY.around(DeepSpeedEngine, "_configure_zero_optimizer")
 def _configure_zero_optimizer(stock: Stock, self: Any, optimizer: Any) -> Any:
     zero_optimizer = stock(self, optimizer)
-    attach_ring_reduction(self, zero_optimizer, obstacles(self, zero_optimizer, "reduce_ring"))
-    attach_gather_schedule(self, zero_optimizer, obstacles(self, zero_optimizer, "event_release"))
-    if self.zero_optimization_partition_weights() and self._config.zero_overlay.event_release:
-        explain_uncaught_errors()
+    if not self.zero_optimization_partition_weights():
+        if stands(self, "reduce_ring"):
+            attach_ring_reduction(self, zero_optimizer, obstacles(self, zero_optimizer, "reduce_ring"))
+    elif stands(self, "event_release"):
+        attach_gather_schedule(self, zero_optimizer, obstacles(self, zero_optimizer, "event_release"))
+        if self._config.zero_overlay.event_release:
+            explain_uncaught_errors()
     return zero_optimizer
 
 
-@around(DeepSpeedEngine, "__init__")
+@ANY.around(DeepSpeedEngine, "__init__")
 def initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     stock(self, *args, **kwargs)
     check_ranks_agree(self)
-    attach_ownership(self, obstacles(self, self.optimizer, "free_on_delete"))
+    if stands(self, "free_on_delete"):
+        attach_ownership(self)
 
 
-@around(DeepSpeedEngine, "_configure_distributed_model")
+@ANY.around(DeepSpeedEngine, "_configure_distributed_model")
 def _configure_distributed_model(stock: Stock, self: Any, model: Any) -> None:
     sign_in()
     stock(self, model)
 
 
-@around(DeepSpeedEngine, "_configure_optimizer")
+@FREE.around(DeepSpeedEngine, "_configure_optimizer")
 def _configure_optimizer(stock: Stock, self: Any, client_optimizer: Any, model_parameters: Any) -> None:
     retire_zero3_predecessors(self)
     stock(self, client_optimizer, model_parameters)
 
 
-@around(DeepSpeedEngine, "destroy")
+@FREE.around(DeepSpeedEngine, "destroy")
 def destroy(stock: Stock, self: Any) -> None:
     destroy_once(self, lambda: stock(self))
 
 
-@around(DeepSpeedEngine, "_backward_prologue")
-def _backward_prologue(stock: Stock, self: Any) -> None:
+@FREE.around(DeepSpeedEngine, "_backward_prologue")
+def _backward_prologue(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     retire_rivals(self)
-    stock(self)
+    return stock(self, *args, **kwargs)
 
 
-@around(DeepSpeedEngine, "forward")
+@(RING | RELEASE).around(DeepSpeedEngine, "forward")
 def forward(stock: Stock, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     begin_ring_forward(self.optimizer)
     begin_zero3_forward(self)
     return stock(self, *args, **kwargs)
 
 
-@around(DeepSpeedEngine, "backward")
+@ANY.around(engine, "register_output_backward_hooks")
+def register_output_backward_hooks(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    manager = stock(*args, **kwargs)
+    if isinstance(owner := getattr(manager.preprocess_per_tensor_fn, "__self__", None), DeepSpeedEngine):
+        discount_hooks(len(manager.hook_handles))
+        if ("event_release" if owner.zero_optimization_partition_weights() else "reduce_ring") in installed():
+            backward_calls.begin_every_backward(owner, manager)
+        tether_output_hooks(owner, manager)
+    return manager
+
+
+@(RING | RELEASE).around(DeepSpeedEngine, "backward")
 def backward(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     discount_hooks(upstream_state.HOOKS_PER_BACKWARD)
     return stock(self, *args, **kwargs)
 
 
-@around(DeepSpeedEngine, "_zero3_consolidated_16bit_state_dict")
+@FREE.around(DeepSpeedEngine, "_zero3_consolidated_16bit_state_dict")
 def _zero3_state_dict(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     return _moved_out(stock(self, *args, **kwargs))
 
 
-@around(DeepSpeedEngine, "_replace_module_consolidated_state_dict")
+@FREE.around(DeepSpeedEngine, "_replace_module_consolidated_state_dict")
 def _tensor_parallel_state_dict(stock: Stock, self: Any) -> Any:
     return _moved_out(stock(self))
 

@@ -69,7 +69,7 @@ def _failure(item: pytest.Item) -> str:
 def _overlay_fences(backports: bool) -> list[Fence]:
     package = ROOT / "deepspeed_overlay"
     files = set(package.rglob("*.py")) - {*package.glob("report/*.py"), *package.glob("compare/*.py")}
-    return find_fences(ROOT, (file for file in files if (file.stem == "backports") == backports))
+    return find_fences(ROOT, (file for file in files if (file.parent.name == "adapters") == backports))
 
 
 def _patched_fences(tree: Path) -> list[Fence]:
@@ -85,7 +85,7 @@ def main(scratch: Path) -> int:
     parser = argparse.ArgumentParser(prog="python -m scripts.dev.mutation_check", description=__doc__)
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--route", choices=["overlay", "patches"], help="patches: check a patched copy of DeepSpeed")
-    which.add_argument("--backports", action="store_true", help="check their fences instead: needs the oldest release")
+    which.add_argument("--backports", action="store_true", help="check the adapters' fences: needs an old release")
     args = parser.parse_args()
     try:
         mutations = Mutations(_patched_fences(scratch) if args.route == "patches" else _overlay_fences(args.backports))

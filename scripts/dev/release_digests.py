@@ -1,12 +1,47 @@
-"""Records a release of DeepSpeed as supported, in deepspeed_overlay/compat/tested.py. See CONTRIBUTING.md."""
+"""Records what the fixes stand on in a release of DeepSpeed, and prints what has changed. See CONTRIBUTING.md."""
 
 import argparse
-import textwrap
+import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from packaging.version import Version
 
-from deepspeed_overlay.compat import source_check, tested
+from deepspeed_overlay.compat import source_check
+from deepspeed_overlay.compat.footing import FOOTING, Member
+
+MEMBERS = sorted({member for members in FOOTING.values() for member in members})
+
+
+def record(packages: Mapping[str, Path]) -> None:
+    """``packages`` has the unchanged ``deepspeed`` folder of each release that is new, or is to be read again."""
+    releases = sorted({*source_check.RELEASES, *packages}, key=Version)
+    digests = {member: dict(source_check.tested_digests(member)) for member in MEMBERS}
+    for release, package in packages.items():
+        for member in MEMBERS:
+            digests[member][release] = source_check.digest(member, package)
+    if unread := [member for member in MEMBERS if len(digests[member]) < len(releases)]:
+        raise ValueError(f"{unread[0]} is new to the footing, so every release must be read again")
+    files = source_check.FILES_DIGESTS | {name: source_check.files_digest(path) for name, path in packages.items()}
+    by_release = _object({release: files[release] for release in releases})
+    by_member = _object({member.key: _changes(digests[member], releases) for member in MEMBERS})
+    source_check.TESTED_FILE.write_text(f'{{"releases": {by_release}, "digests": {by_member}}}\n')
+
+
+def _object(entries: Mapping[str, object]) -> str:
+    """JSON with an entry to a line, so that a diff shows what a release has changed."""
+    return "{\n" + ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items()) + "\n}"
+
+
+def _changes(digests: Mapping[str, str], releases: list[str]) -> dict[str, str]:
+    before = [None, *(digests[release] for release in releases)]
+    pairs = zip(releases, before, strict=False)
+    return {release: digests[release] for release, last in pairs if digests[release] != last}
+
+
+def changes_in(package: Path, release: str) -> dict[str, list[Member]]:
+    """By fix, since the closest of the releases recorded so far."""
+    return {fix: source_check.closest_release(fix, package, release).changed for fix in FOOTING}
 
 
 def main() -> None:
@@ -16,19 +51,12 @@ def main() -> None:
     args = parser.parse_args()
     if not (args.package / "runtime/engine.py").is_file():
         parser.error(f"{args.package} is not DeepSpeed's package folder")
-    found = {fix: " ".join(source_check.digests(fix, args.package).values()) for fix in source_check.RELIED_ON}
-    releases = {**tested.DIGESTS, args.version: found}
-    lines = [f'"""{tested.__doc__}"""', "", "DIGESTS = {"]
-    for version in sorted(releases, key=Version):
-        lines.append(f'    "{version}": {{')
-        for fix, digests in releases[version].items():
-            lines += [
-                f'        "{fix}": """',
-                *(" " * 12 + row for row in textwrap.wrap(" ".join(digests.split()), 104)),
-                '        """,',
-            ]
-        lines.append("    },")
-    Path(tested.__file__).write_text("\n".join([*lines, "}", ""]))
+    for fix, changed in changes_in(args.package, args.version).items():
+        print(f"{fix}: {', '.join(map(str, changed)) or 'nothing has changed'}")
+    try:
+        record({args.version: args.package})
+    except ValueError as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ import pytest
 from harness.processes import HOOK, other_release, overlay_route, patches_route, python
 
 from deepspeed_overlay.activation import SUPPORTED_VERSIONS
+from deepspeed_overlay.compat.footing import FOOTING
 
 NOTHING = {"changed": [], "error": None, "stderr": ""}
-SUPPORTED = f"supported: {', '.join(SUPPORTED_VERSIONS)}"
+SUPPORTED = f"supported: 0.15.4, and 0.16.4 to {SUPPORTED_VERSIONS[-1]}"
 
 
 @pytest.fixture(scope="module")
@@ -45,16 +46,28 @@ def test_another_version_is_left_alone(probe):
 
 
 @overlay_route
-def test_a_local_build_of_a_supported_version_is_fixed(probe):
-    assert probe["local_build"]["hook"] == probe["first"]
+@pytest.mark.parametrize("build", ["local_build", "newer"])
+def test_an_unchanged_source_is_fixed_under_another_version(probe, build):
+    assert probe[build]["hook"] == probe["first"]
 
 
 @overlay_route
-def test_nothing_is_patched_if_any_seam_lacks_its_method(probe):
-    assert probe["lacking"]
+def test_a_fix_that_lacks_a_method_sets_none_of_its_seams(probe):
+    """Nor is any other fix left with only some."""
+    assert len(probe["lacking"]) > 30
     for method, trial in probe["lacking"].items():
-        assert method.rpartition(".")[2] in str(trial["enable"]["error"]), method
-        assert_refused(trial, deepspeed.__version__)
+        assert trial["left_out"] and all(method.rpartition(".")[2] in why for why in trial["left_out"].values())
+        standing = " ".join(fix for fix in FOOTING if fix not in trial["left_out"])
+        assert trial["changed"] == probe["only"][standing], method
+
+
+@overlay_route
+def test_every_method_that_a_fix_wraps_is_in_its_footing(probe):
+    for fix, members in FOOTING.items():
+        wrapped = {name.rpartition(".")[2] for name, trial in probe["lacking"].items() if fix in trial["left_out"]}
+        listed = {member.name.rpartition(".")[2] for member in members}
+        passes_all_on = {"__init__"}
+        assert {re.sub(r"^_\w+?(?=__[a-z])", "", name) for name in wrapped} - passes_all_on <= listed
 
 
 @pytest.mark.parametrize(("variables", "warnings"), [({}, 1), ({"LOCAL_RANK": "1"}, 0), ({"DS_OVERLAY": "0"}, 0)])

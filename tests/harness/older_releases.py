@@ -33,6 +33,28 @@ def reason_to_skip(name):
     return next((f"DeepSpeed {deepspeed.__version__}: {why}" for why in reasons), None)
 
 
+def stock_drops_micro_batches():
+    """Whether its ZeRO-2 keeps only the last of each step."""
+    return is_at_most("0.18.2") and not is_at_most("0.17.5")
+
+
+def mend_the_reference():
+    """Lets an engine without the fixes serve as one. tests/releases compares with stock as it is."""
+    optimizer = stage_1_and_2.DeepSpeedZeroOptimizer
+    epilogue = optimizer.independent_gradient_partition_epilogue
+
+    def summing(self):
+        groups = [] if self.ring_reduction else [i for i, sums in self.all_grad_tensors.items() if sums is not None]
+        for group in groups:
+            self.averaged_gradients[group] = []
+        epilogue(self)
+        for group in groups:
+            self.averaged_gradients[group] = self.averaged_gradients[group] or None
+
+    if stock_drops_micro_batches():
+        optimizer.independent_gradient_partition_epilogue = summing
+
+
 def adapt_to_the_cpu():
     """Stock's faults that show only on a CPU would keep the tests from their subject. Precedes `init_distributed`."""
     if is_at_most("0.19.6"):

@@ -22,7 +22,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed_overlay.compare.shared_card import card_environment
 
 from .mutants import without_statement
-from .older_releases import adapt_to_the_cpu
+from .older_releases import adapt_to_the_cpu, is_at_most, mend_the_reference
 
 FOREVER = timedelta(days=1)
 
@@ -34,13 +34,15 @@ def connect():
 def import_ahead():
     """What the first engine would import, for seconds. The host does it once for all its ranks."""
     importlib.import_module("torch._dynamo")
-    if get_accelerator().device_name() == "cpu":  # it loads the compiler, after which CUDA might not survive a fork
+    # It loads the compiler, after which CUDA might not survive a fork.
+    if get_accelerator().device_name() == "cpu" and not is_at_most("0.17.5"):
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 def serve(generation, rank, local_rank, world_size):
     store = torch.distributed.PrefixStore(str(generation), connect())
-    _join(store, rank, local_rank, world_size)
+    join(store, rank, local_rank, world_size)
+    mend_the_reference()
     gc.freeze()  # keeps the collections between tests quick
     for number in itertools.count(1):
         job = json.loads(store.get(f"{number}/job"))
@@ -53,7 +55,7 @@ def serve(generation, rank, local_rank, world_size):
         gc.collect()
 
 
-def _join(store, rank, local_rank, world_size):
+def join(store, rank, local_rank, world_size):
     torch.set_num_threads(1)
     torch.compiler.set_stance("force_eager")  # Muon would compile its kernels, and round differently if it did
     deepspeed.utils.logger.setLevel("ERROR")

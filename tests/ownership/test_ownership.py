@@ -34,7 +34,7 @@ class TestFreed(DistributedTest):
         ("name", "use"), [("stage2", "state_dict"), ("stage3", "gathered"), ("stage0", "stored_loss")]
     )
     def test_stock_leaks(self, name, use):
-        assert "engine" in survivors_after(on_stock(ENGINES[name]), use)
+        assert "optimizer" in survivors_after(on_stock(ENGINES[name]), use)
 
     @pytest.mark.parametrize("name", ["stage0", "stage2", *ZERO3])
     def test_a_held_loss_keeps_only_the_weights(self, name):
@@ -47,7 +47,7 @@ class TestFreed(DistributedTest):
             return held - {"weights"} - ({"optimizer"} if name == "stage0" else set()), survivors()
 
         assert survivors_with(ENGINES[name]) == (set(), set())
-        assert "engine" in survivors_with(on_stock(ENGINES[name]))[0]
+        assert "optimizer" in survivors_with(on_stock(ENGINES[name]))[0]
 
     def test_zero3_inference(self):
         engine = initialize(make_config(3), trains=False)

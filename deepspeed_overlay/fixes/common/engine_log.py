@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.utils.logging import print_dist
 
 from .settings import BLOCK, switched_off
 
@@ -18,7 +18,7 @@ Obstacles = Iterable[str]
 """What stands in a fix's way, from a caller that knows more about this build of DeepSpeed."""
 
 
-def fix_applies(engine: Any, fix: str, obstacles: Mapping[str, object], more_obstacles: Obstacles) -> bool:
+def fix_applies(engine: Any, fix: str, obstacles: Mapping[str, object], more_obstacles: Obstacles = ()) -> bool:
     """Whether ``fix`` is switched on and none of ``obstacles`` (description -> whether it holds) stands in its way."""
     if switched_off():
         return False
@@ -37,7 +37,13 @@ def fix_applies(engine: Any, fix: str, obstacles: Mapping[str, object], more_obs
 
 
 def report(engine: Any, message: str) -> None:
-    print_dist(f"{BLOCK}: ZeRO-{int(engine.zero_optimization_stage())} {message}", ranks=[0])
+    announce(f"ZeRO-{int(engine.zero_optimization_stage())} {message}")
+
+
+def announce(message: str) -> None:
+    """Whatever the level of DeepSpeed's logger."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(f"[Rank 0] {BLOCK}: {message}")
 
 
 def report_lost_gains(engine: Any) -> None:

@@ -118,11 +118,8 @@ def backward_hook_tables(model: Any) -> Iterator[Any]:
     return itertools.chain(
         (every_module._global_backward_hooks, every_module._global_backward_pre_hooks),
         *((module._backward_hooks, module._backward_pre_hooks) for module in model.modules()),
-        *((param._backward_hooks, gradient_hook_table(param)) for param in model.parameters()),
+        *((param._backward_hooks, param._post_accumulate_grad_hooks) for param in model.parameters()),
     )
-
-
-gradient_hook_table = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
 def has_backward_hooks(module: Any) -> bool:

@@ -1,13 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Reads the state that DeepSpeed's releases keep in different ways. Call these through the module."""
+"""Reaches the state that DeepSpeed's releases keep in different ways. Call these through the module."""
 
 from typing import Any
 
 CONTEXT_DEPTH = "_ds_z3_gathered_param_context_depth"
 GRADIENT_SUMS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 HOOKS_PER_BACKWARD = 1  # that engine.backward() puts on the loss
+SHOWS_RUNNING_SUM = False  # whether a script can read ZeRO-2's sum between the micro-batches of a step
 
 
 def at_boundary(optimizer: Any) -> bool:
@@ -26,6 +27,12 @@ def held_by_user(param: Any) -> bool:
 
 def is_quantized(param: Any) -> bool:
     return hasattr(param.ds_tensor, "ds_quant_scale") or hasattr(param.ds_secondary_tensor, "ds_quant_scale")
+
+
+def take_over_gradients(optimizer: Any) -> None:
+    """Frees what only the ZeRO-3 optimizer's own way of reducing needs."""
+    for bucket in optimizer.ipg_buckets.values():
+        bucket.buffer = None
 
 
 def gradient_sums(optimizer: Any, ds_ids: list[int]) -> list[Any]:

@@ -81,6 +81,7 @@ def begin_zero3_forward(engine: Any) -> None:
 
 def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits, consensus: Consensus) -> GradientRelease:
     """Goes with the gather schedule: each lets the host run ahead, which the other's stock form can't bound."""
+    upstream_state.take_over_gradients(optimizer)
     budget = engine._config.zero_overlay.reduce_budget
     hooks = HookWatch(engine, optimizer, consensus)
     hooks.learn(())  # the ranks tell as a backward opens, so none needs to poll
@@ -94,8 +95,6 @@ def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits, consen
     state_terms(engine, "its gradients", reduce_bucket_size=optimizer.reduce_bucket_size)
     if engine.zero_overlap_comm() and optimizer.reduce_and_partition_stream is not None:
         optimizer.reduce_and_partition_stream = communication_stream()
-    for bucket in optimizer.ipg_buckets.values():
-        bucket.buffer = None
     return gradients
 
 

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from deepspeed import comm as dist
 from deepspeed.comm.torch import TorchBackend
-from deepspeed.utils.logging import print_dist
 from deepspeed.utils.torch import required_torch_version
 
 from ..common.c10d import all_gather_coalesced, group_or_world, is_gloo, reduce_scatter_coalesced
-from ..common.settings import BLOCK
+from ..common.engine_log import announce
 
 _needs_staging: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 _coalesces: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -71,7 +70,7 @@ def _backend_coalesces(group: Any, like: torch.Tensor) -> bool:
     try:
         all_gather_coalesced([like.new_empty(dist.get_world_size(group))], [like.new_zeros(1)], group)
     except RuntimeError as error:
-        print_dist(f"{BLOCK}: ZeRO-3 gains less, because it must gather weight by weight ({error})", ranks=[0])
+        announce(f"ZeRO-3 gains less, because it must gather weight by weight ({error})")
         return False
     return True
 

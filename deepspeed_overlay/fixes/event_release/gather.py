@@ -23,7 +23,7 @@ from typing import Any
 import torch
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.zero.partition_parameters import get_allgather_dtype
+from deepspeed.runtime.zero import partition_parameters
 
 from ..common.streams import Event, Stream, communication_stream, labelled, record_event, switched_to
 from .collectives import all_gather, all_gather_each, can_coalesce
@@ -107,7 +107,11 @@ class WeightGatherer:
             if nbytes >= full:
                 batches.append([param])
                 continue
-            kind = (_source(param, cut)[1], get_allgather_dtype(param, param.ds_tensor), coalesced)
+            kind = (
+                _source(param, cut)[1],
+                partition_parameters.get_allgather_dtype(param, param.ds_tensor),
+                coalesced,
+            )
             batch, total = filling.pop(kind, ([], 0))
             if not batch:
                 batches.append(batch)
@@ -125,7 +129,7 @@ class WeightGatherer:
 
 def travels_as_it_is(param: Any) -> bool:
     """Under autocast it may be rounded on the way."""
-    return get_allgather_dtype(param, param.ds_tensor) is param.ds_tensor.dtype
+    return partition_parameters.get_allgather_dtype(param, param.ds_tensor) is param.ds_tensor.dtype
 
 
 def gathered_bytes(param: Any) -> int:
@@ -146,7 +150,7 @@ def _all_gather(params: Sequence[Any], outputs: list[torch.Tensor], coalesced: b
     make NCCL call ``record_stream`` on the output.
     """
     group, device = _source(params[0], cut)[1], outputs[0].device
-    wire_dtype = get_allgather_dtype(params[0], params[0].ds_tensor)
+    wire_dtype = partition_parameters.get_allgather_dtype(params[0], params[0].ds_tensor)
     shards = [_source(param, cut)[0] for param in params]
     if any(shard.device != device or shard.dtype != wire_dtype for shard in shards):
         shards = [shard.to(device, wire_dtype, non_blocking=True) for shard in shards]

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from deepspeed import comm as dist
-from deepspeed.runtime.zero.partition_parameters import get_allgather_dtype
+from deepspeed.runtime.zero import partition_parameters
 
 from ..common.torch_private import version_of
 from .weight_states import is_gathered, unpark
@@ -90,7 +90,8 @@ def differ_from_their_shards(parked: Sequence[tuple[Any, torch.Tensor]]) -> list
     for param, copy in parked:
         shard, rank = param.ds_tensor, dist.get_rank(param.ds_process_group)
         own = copy.view(-1)[rank * len(shard) : (rank + 1) * len(shard)]
-        shard = shard[: len(own)].to(own.device, get_allgather_dtype(param, shard), non_blocking=True).to(own.dtype)
+        wire_dtype = partition_parameters.get_allgather_dtype(param, shard)
+        shard = shard[: len(own)].to(own.device, wire_dtype, non_blocking=True).to(own.dtype)
         verdicts.append((_bits(own) != _bits(shard)).any())
     differ = torch.stack(verdicts).tolist() if verdicts else []
     return [param for (param, _), verdict in zip(parked, differ, strict=True) if verdict]

@@ -16,8 +16,7 @@ from typing import Any
 
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
-from ..common.engine_log import Obstacles, fix_applies, report
-from ..common.torch_private import gradient_hook_table
+from ..common.engine_log import fix_applies, report
 from .stock_marks import remove_stock_marks, replace_stock_marks
 from .weak_links import Tether, untie_closures, weakly_bound
 
@@ -41,14 +40,14 @@ class _Owners(list[Any]):
         return list, ()
 
 
-def attach_ownership(engine: Any, more_obstacles: Obstacles = ()) -> None:
+def attach_ownership(engine: Any) -> None:
     """See Note [Who owns an engine]."""
     # destroy() runs when the engine is collected, and for these it has a collective.
     obstacles = {
         "a decoupled checkpoint writer": engine.checkpoint_engine and engine.checkpoint_engine.is_decoupled(),
         "AutoEP": any(type(module).__name__ == "AutoEPMoELayer" for module in engine.module.modules()),
     }
-    if not fix_applies(engine, "free_on_delete", obstacles, more_obstacles):
+    if not fix_applies(engine, "free_on_delete", obstacles):
         return
     engine._owned_by_its_model = True
     _engines.add(engine)
@@ -99,7 +98,7 @@ def retire_rivals(engine: Any) -> None:
     if engine not in _yet_to_train:
         return
     _yet_to_train.discard(engine)
-    trained = _hooked(engine) or {id(gradient_hook_table(param)) for param in engine.module.parameters()}
+    trained = _hooked(engine) or set(map(id, engine.module.parameters()))
     for old in _others(engine):
         if (old.zero_optimization_partition_gradients() or old.zero_overlap_comm()) and trained & _hooked(old):
             _retire(engine, old)
@@ -143,8 +142,13 @@ def _is_destroyed(engine: Any) -> bool:
 
 def _hooked(engine: Any) -> set[int]:
     """Identifies each weight that has one of this engine's gradient hooks."""
-    handles = getattr(getattr(engine, "optimizer", None), "_grad_acc_hooks", ())
-    return {id(hooks) for handle in handles if (hooks := handle.hooks_dict_ref()) is not None}
+    optimizer = getattr(engine, "optimizer", None)
+    return set(map(id, _trained_params(optimizer))) if getattr(optimizer, "_grad_acc_hooks", ()) else set()
+
+
+def _trained_params(optimizer: Any) -> list[Any]:
+    groups = next(filter(None, (getattr(optimizer, f"{kind}_groups", ()) for kind in ("bit16", "bf16", "fp16"))), ())
+    return [param for group in groups for param in group]
 
 
 def _mapped_params(optimizer: Any) -> list[Any]:

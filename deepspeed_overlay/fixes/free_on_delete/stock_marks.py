@@ -42,15 +42,15 @@ class _Marks:
 def replace_stock_marks(offload: Any) -> None:
     """Where the engine has a gather schedule, the old classes only have to go."""
     for module in offload.module.modules():
-        if isinstance(vars(module).get("pre_bwd_fn"), type):  # else another engine has put its own there
-            if offload.param_coordinator.module_hooks is None:
-                marks = _Marks(offload, module)
-                module.pre_bwd_fn = types.SimpleNamespace(
-                    apply=torch.compiler.disable(marks.mark_output), offload=offload
-                )
-                module.post_bwd_fn = types.SimpleNamespace(apply=torch.compiler.disable(marks.mark_input))
-            else:
-                del module.pre_bwd_fn, module.post_bwd_fn
+        if hasattr(vars(module).get("pre_bwd_fn"), "offload"):  # another engine has put its own there
+            continue
+        if offload.param_coordinator.module_hooks is None:
+            marks = _Marks(offload, module)
+            module.pre_bwd_fn = types.SimpleNamespace(apply=torch.compiler.disable(marks.mark_output), offload=offload)
+            module.post_bwd_fn = types.SimpleNamespace(apply=torch.compiler.disable(marks.mark_input))
+        else:
+            vars(module).pop("pre_bwd_fn", None)
+            vars(module).pop("post_bwd_fn", None)
 
 
 def remove_stock_marks(offload: Any) -> None:

@@ -190,6 +190,7 @@ def _sum_is_private(optimizer: Any) -> bool:
     """The same on every rank."""
     return not (
         upstream_state.at_boundary(optimizer)
+        or upstream_state.SHOWS_RUNNING_SUM
         or optimizer.cpu_offload
         or optimizer.use_separate_grad_accum
         or not optimizer.partition_gradients

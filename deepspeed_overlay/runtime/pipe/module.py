@@ -2,7 +2,7 @@
 
 from deepspeed.runtime.pipe import module
 
-from ...seams import replace_global
+from ...seams import FREE
 from .topology import ReusingComm
 
-replace_global(module, "dist", ReusingComm())
+FREE.replace(module, "dist", ReusingComm())

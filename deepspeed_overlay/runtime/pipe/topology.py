@@ -8,7 +8,7 @@ from deepspeed import comm
 from deepspeed.runtime.pipe import topology
 
 from ...fixes.free_on_delete.reused_groups import reused_group
-from ...seams import replace_global
+from ...seams import FREE
 
 
 class ReusingComm:
@@ -20,4 +20,4 @@ class ReusingComm:
         return getattr(comm, name)
 
 
-replace_global(topology, "dist", ReusingComm())
+FREE.replace(topology, "dist", ReusingComm())

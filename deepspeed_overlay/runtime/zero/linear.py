@@ -3,6 +3,6 @@
 from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
 
 from ...fixes.event_release.lean_linear import apply_linear
-from ...seams import supply
+from ...seams import RELEASE
 
-supply(LinearFunctionForZeroStage3, "apply", classmethod(apply_linear))
+RELEASE.replace(LinearFunctionForZeroStage3, "apply", classmethod(apply_linear))

@@ -1,6 +1,7 @@
 """Seams in DeepSpeed's ``parameter_offload.py``."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 from deepspeed.runtime.zero import parameter_offload
@@ -8,27 +9,32 @@ from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload, ZeROO
 
 from ...fixes.event_release.released_reads import needs_no_gather
 from ...fixes.free_on_delete.weak_links import WeakStack
-from ...seams import Stock, around, replace_global
-
-_stack = WeakStack()
-for _module in parameter_offload.FWD_MODULE_STACK:  # of engines made before enable()
-    _stack.append(_module)
-replace_global(parameter_offload, "FWD_MODULE_STACK", _stack)
+from ...seams import FREE, RELEASE, Stock
 
 
-@around(ZeROOrderedDict, "__getitem__")
+def _held_weakly(modules: Iterable[Any]) -> WeakStack:
+    stack = WeakStack()
+    for module in modules:  # of engines made before enable()
+        stack.append(module)
+    return stack
+
+
+FREE.derive(parameter_offload, "FWD_MODULE_STACK", _held_weakly)
+
+
+@RELEASE.around(ZeROOrderedDict, "__getitem__")
 def look_up(stock: Stock, self: Any, key: str) -> Any:
     return OrderedDict.__getitem__(self, key) if needs_no_gather(self, key) else stock(self, key)
 
 
-@around(DeepSpeedZeRoOffload, "destroy")
+@RELEASE.around(DeepSpeedZeRoOffload, "destroy")
 def destroy(stock: Stock, self: Any) -> None:
     if self.param_coordinator.module_hooks is not None:
         self.param_coordinator.module_hooks.release_all()
     stock(self)
 
 
-@around(DeepSpeedZeRoOffload, "_register_deepspeed_module")
+@RELEASE.around(DeepSpeedZeRoOffload, "_register_deepspeed_module")
 def _register_deepspeed_module(stock: Stock, self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
     hooks = self.param_coordinator.module_hooks
     if hooks is None:

@@ -6,23 +6,23 @@ from deepspeed.runtime.zero.partition_parameters import Init
 
 from ...fixes.common.rank_check import sign_in
 from ...fixes.event_release.weight_states import hand_to_deepspeed, unpark
-from ...seams import Stock, around
+from ...seams import ANY, RELEASE, Stock
 
 
-@around(Init, "__init__")
+@ANY.around(Init, "__init__")
 def initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     stock(self, *args, **kwargs)
     sign_in()
     self.module = None  # every weight holds this object, and nothing reads the attribute
 
 
-@around(Init, "_partition_param")
+@RELEASE.around(Init, "_partition_param")
 def _partition_param(stock: Stock, self: Any, param: Any, *args: Any, **kwargs: Any) -> None:
     hand_to_deepspeed(param)
     stock(self, param, *args, **kwargs)
 
 
-@around(Init, "_all_gather")
+@RELEASE.around(Init, "_all_gather")
 def _all_gather(stock: Stock, self: Any, param_list: list[Any], *args: Any, **kwargs: Any) -> Any:
     unpark(param_list)  # or they would be held twice
     return stock(self, param_list, *args, **kwargs)

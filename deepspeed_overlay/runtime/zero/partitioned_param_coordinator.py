@@ -6,13 +6,13 @@ import torch
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator as Coordinator
 
 from ...fixes.repairs.shard_fence import wait_for_shard_writes
-from ...seams import Stock, around, unset_by_default
+from ...seams import ANY, RELEASE, Stock
 
-unset_by_default(Coordinator, "module_hooks")
-unset_by_default(Coordinator, "fences_shard_writes")
+ANY.supply(Coordinator, "module_hooks", None)
+ANY.supply(Coordinator, "fences_shard_writes", None)
 
 
-@around(Coordinator, "reset_step")
+@RELEASE.around(Coordinator, "reset_step")
 @torch._disable_dynamo
 def reset_step(stock: Stock, self: Any) -> None:
     if self.module_hooks is None:
@@ -22,14 +22,14 @@ def reset_step(stock: Stock, self: Any) -> None:
         self.module_hooks.begin_pass()
 
 
-@around(Coordinator, "release_backward_leftovers")
+@RELEASE.around(Coordinator, "release_backward_leftovers")
 def release_backward_leftovers(stock: Stock, self: Any) -> None:
     if self.module_hooks is not None:
         self.module_hooks.end_backward()
     stock(self)
 
 
-@around(Coordinator, "release_and_reset_all")
+@RELEASE.around(Coordinator, "release_and_reset_all")
 def release_and_reset_all(stock: Stock, self: Any, module: Any) -> None:
     if self.module_hooks is not None:
         self.module_hooks.release_all()

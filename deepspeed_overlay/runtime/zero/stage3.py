@@ -6,15 +6,15 @@ import torch
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
 from ...fixes.event_release.shard_watch import note_shard_write
+from ...fixes.repairs import leaf_gradients
 from ...fixes.repairs.full_values import own_part, padded
-from ...fixes.repairs.leaf_gradients import put_off_early_leaves, reduce_early_leaves
 from ...fixes.repairs.shard_fence import wait_for_shard_writes
-from ...seams import Stock, around, unset_by_default
+from ...seams import ANY, RELEASE, Stock
 
-unset_by_default(Stage3, "gradient_release")
+ANY.supply(Stage3, "gradient_release", None)
 
 
-@around(Stage3, "reduce_independent_p_g_buckets_and_remove_grads")
+@RELEASE.around(Stage3, "reduce_independent_p_g_buckets_and_remove_grads")
 def add_to_bucket(stock: Stock, self: Any, param: Any) -> None:
     if self.gradient_release is None:
         stock(self, param)
@@ -22,42 +22,42 @@ def add_to_bucket(stock: Stock, self: Any, param: Any) -> None:
         self.gradient_release.add(param)
 
 
-@around(Stage3, "should_refresh_expected_hook_count")
+@RELEASE.around(Stage3, "should_refresh_expected_hook_count")
 def should_count_hooks(stock: Stock, self: Any) -> bool:
     return stock(self) and (self.gradient_release is None or self.gradient_release.needs_hook_count())
 
 
-@around(Stage3, "__reduce_and_partition_ipg_grads")
-def _flush_bucket(stock: Stock, self: Any, comm_dtype: torch.dtype) -> None:
+@RELEASE.around(Stage3, "__reduce_and_partition_ipg_grads")
+def _flush_bucket(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     if self.gradient_release is None:
-        stock(self, comm_dtype)
+        stock(self, *args, **kwargs)
     else:
         self.gradient_release.send_the_rest()
 
 
-@around(Stage3, "independent_gradient_partition_epilogue")
+@RELEASE.around(Stage3, "independent_gradient_partition_epilogue")
 def independent_gradient_partition_epilogue(stock: Stock, self: Any) -> None:
-    reduce_early_leaves(self)
+    leaf_gradients.reduce_early_leaves(self)
     stock(self)
     if self.gradient_release is not None:
         self.gradient_release.finish()
 
 
-@around(Stage3, "_pre_step")
+@RELEASE.around(Stage3, "_pre_step")
 def _pre_step(stock: Stock, self: Any) -> None:
     if (hooks := self._get_param_coordinator().module_hooks) is not None:
         hooks.begin_step(self)
     stock(self)
 
 
-@around(Stage3, "offload_states")
+@RELEASE.around(Stage3, "offload_states")
 def offload_states(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     if self.gradient_release is not None:
         self.gradient_release.partition.restore()
     stock(self, *args, **kwargs)
 
 
-@around(Stage3, "_post_step")
+@RELEASE.around(Stage3, "_post_step")
 def _post_step(stock: Stock, self: Any, timer_names: Any) -> None:
     wait_for_shard_writes(self._get_param_coordinator())
     if (hooks := self._get_param_coordinator().module_hooks) is not None:
@@ -66,7 +66,7 @@ def _post_step(stock: Stock, self: Any, timer_names: Any) -> None:
     _watch_persistent_weights(self)
 
 
-@around(Stage3, "checkpoint_event_epilogue")
+@RELEASE.around(Stage3, "checkpoint_event_epilogue")
 def checkpoint_event_epilogue(stock: Stock, self: Any) -> None:
     stock(self)
     _watch_persistent_weights(self)
@@ -77,23 +77,23 @@ def _watch_persistent_weights(self: Any) -> None:
         hooks.schedule.watch_shards()
 
 
-@around(Stage3, "create_reduce_and_remove_grad_hooks")
+@RELEASE.around(Stage3, "create_reduce_and_remove_grad_hooks")
 def create_reduce_and_remove_grad_hooks(stock: Stock, self: Any) -> None:
     stock(self)
-    put_off_early_leaves(self)
+    leaf_gradients.put_off_early_leaves(self)
 
 
-@around(Stage3, "set_fp32_grad_for_param")
+@RELEASE.around(Stage3, "set_fp32_grad_for_param")
 def set_fp32_grad_for_param(stock: Stock, self: Any, value: torch.Tensor, param: Any) -> None:
     stock(self, padded(value, param), param)
 
 
-@around(Stage3, "update_fp32_grad_for_param_vectorized")
+@RELEASE.around(Stage3, "update_fp32_grad_for_param_vectorized")
 def update_gradients(stock: Stock, self: Any, update_func: Stock, param_list: list[Any]) -> None:
     stock(self, lambda gradient, param: padded(update_func(gradient, param), param), param_list)
 
 
-@around(Stage3, "set_full_hp_param")
+@RELEASE.around(Stage3, "set_full_hp_param")
 def set_full_hp_param(stock: Stock, self: Any, value: torch.Tensor, param: Any, optim_state_key: Any = None) -> None:
     if value.numel() == param.ds_numel and param.padding_size():
         self.set_local_hp_param(own_part(value, param), param, optim_state_key)

@@ -1,6 +1,5 @@
 """Seams in DeepSpeed's ``stage_1_and_2.py``."""
 
-import functools
 from typing import Any
 
 import torch
@@ -9,34 +8,30 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optim
 
 from ...fixes.common.hook_watch import run_last
 from ...fixes.reduce_ring.update import flat_master_gradient, norms_in_place_of, overflowed
-from ...seams import Stock, around, declared, replace_global, unset_by_default
+from ...seams import ANY, RING, Stock, underneath
 
-unset_by_default(Optimizer, "ring_reduction")
-unset_by_default(Optimizer, "weight_stream")
+ANY.supply(Optimizer, "ring_reduction", None)
+ANY.supply(Optimizer, "weight_stream", None)
 
 _stepping: list[Any] = []  # the optimizer with a weight stream whose step is running
 
 
-def _all_gather_dp_groups(stock: Stock, groups_flat: list[torch.Tensor], **others: Any) -> None:
+@RING.around(stage_1_and_2, "all_gather_dp_groups")
+def all_gather_dp_groups(stock: Stock, groups_flat: list[torch.Tensor], **others: Any) -> None:
     if _stepping and _stepping[-1].bit16_groups_flat is groups_flat:
         _stepping[-1].weight_stream.send()
     else:
         stock(groups_flat, **others)
 
 
-replace_global(
-    stage_1_and_2, "all_gather_dp_groups", functools.partial(_all_gather_dp_groups, stage_1_and_2.all_gather_dp_groups)
-)
-
-
-@around(Optimizer, "enter_backward")
-def enter_backward(stock: Stock, self: Any) -> None:
+@RING.around(Optimizer, "enter_backward")
+def enter_backward(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     if self.ring_reduction is not None:
         run_last(self._grad_acc_hooks)
-    stock(self)
+    stock(self, *args, **kwargs)
 
 
-@around(Optimizer, "setup_buckets")
+@RING.around(Optimizer, "setup_buckets")
 def setup_buckets(stock: Stock, self: Any) -> None:
     if self.ring_reduction is None:
         stock(self)
@@ -44,14 +39,14 @@ def setup_buckets(stock: Stock, self: Any) -> None:
         self.micro_step_id, self.ready_for_gradients = self.micro_step_id + 1, True
 
 
-@around(Optimizer, "process_gradients")
+@RING.around(Optimizer, "process_gradients")
 def process_gradients(stock: Stock, self: Any, param: Any, i: int) -> None:
     stock(self, param, i)
     if self.ring_reduction is not None:
         self.ring_reduction.glimpse(param)
 
 
-@around(Optimizer, "reduce_independent_p_g_buckets_and_remove_grads")
+@RING.around(Optimizer, "reduce_independent_p_g_buckets_and_remove_grads")
 def add_to_bucket(stock: Stock, self: Any, param: Any, i: int) -> None:
     if self.ring_reduction is None:
         stock(self, param, i)
@@ -59,18 +54,15 @@ def add_to_bucket(stock: Stock, self: Any, param: Any, i: int) -> None:
         self.ring_reduction.add(param)
 
 
-@around(Optimizer, "reduce_gradients")
+@RING.around(Optimizer, "reduce_gradients")
 def reduce_gradients(stock: Stock, self: Any, pipeline_parallel: bool = False) -> None:
     stock(self, pipeline_parallel and self.ring_reduction is None)  # all that it does for a pipeline is allocate
 
 
-@around(Optimizer, "reduce_ipg_grads")
+@RING.around(Optimizer, "reduce_ipg_grads")
 def reduce_ipg_grads(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     if self.ring_reduction is None:
         stock(self, *args, **kwargs)
-
-
-_stock_epilogue: Stock = declared(Optimizer, "independent_gradient_partition_epilogue")
 
 
 def _without_barriers(stock: Stock, self: Any) -> None:
@@ -82,7 +74,7 @@ def _without_barriers(stock: Stock, self: Any) -> None:
         self.overlap_comm = before
 
 
-@around(Optimizer, "independent_gradient_partition_epilogue")
+@RING.around(Optimizer, "independent_gradient_partition_epilogue")
 def independent_gradient_partition_epilogue(stock: Stock, self: Any) -> None:
     if self.ring_reduction is None:
         stock(self)
@@ -90,21 +82,22 @@ def independent_gradient_partition_epilogue(stock: Stock, self: Any) -> None:
         self.ring_reduction.end_backward(lambda: _without_barriers(stock, self))
 
 
-@around(Optimizer, "finalize_gradient_accumulation_boundary")
+@RING.around(Optimizer, "finalize_gradient_accumulation_boundary")
 def finalize_gradient_accumulation_boundary(stock: Stock, self: Any) -> None:
     if self.ring_reduction is None:
         stock(self)
     else:
-        self.ring_reduction.end_accumulation(lambda: _without_barriers(_stock_epilogue, self))
+        epilogue = underneath(independent_gradient_partition_epilogue)
+        self.ring_reduction.end_accumulation(lambda: _without_barriers(epilogue, self))
         _without_barriers(stock, self)
 
 
-@around(Optimizer, "has_overflow_partitioned_grads_serial")
+@RING.around(Optimizer, "has_overflow_partitioned_grads_serial")
 def has_overflow(stock: Stock, self: Any) -> Any:
     return stock(self) if self.ring_reduction is None else overflowed(self)
 
 
-@around(Optimizer, "get_grad_norm_direct")
+@RING.around(Optimizer, "get_grad_norm_direct")
 def get_grad_norm_direct(
     stock: Stock, self: Any, gradients: Any, params: Any, norm_type: float = 2, *args: Any, **kwargs: Any
 ) -> Any:
@@ -113,13 +106,13 @@ def get_grad_norm_direct(
     return stock(self, gradients, params, norm_type, *args, **kwargs)
 
 
-@around(Optimizer, "_get_preflattened_grad_partition")
+@RING.around(Optimizer, "_get_preflattened_grad_partition")
 def _get_preflattened_grad_partition(stock: Stock, self: Any, group_idx: int) -> Any:
     flat = stock(self, group_idx)
     return flat_master_gradient(self, group_idx) if flat is None and self.ring_reduction is not None else flat
 
 
-@around(Optimizer, "step")
+@RING.around(Optimizer, "step")
 def step(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     if self.weight_stream is None:
         return stock(self, *args, **kwargs)
@@ -138,4 +131,4 @@ def _with_the_new_weights(stock: Stock, self: Any, *args: Any, **kwargs: Any) ->
 
 
 for _name in ("enter_backward", "update_lp_params", "offload_states", "destroy"):
-    around(Optimizer, _name)(_with_the_new_weights)
+    RING.around(Optimizer, _name)(_with_the_new_weights)

@@ -5,14 +5,18 @@ DeepSpeed is imported once, untouched, and each trial runs in a fork of that pro
 
 import contextlib
 import io
+import itertools
 import json
 import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import deepspeed_overlay
+from deepspeed_overlay import activation, seams
 from deepspeed_overlay.activation import activate_or_warn
+from deepspeed_overlay.compat.footing import FOOTING
 
 from ..imports import quick_imports
 
@@ -72,7 +76,14 @@ def without_method(owner, name):
     if name not in vars(CLASSES[owner]):
         return None
     delattr(CLASSES[owner], name)
-    return None if hasattr(CLASSES[owner], name) else by_both_ways()
+    if hasattr(CLASSES[owner], name):
+        return None
+    return {"changed": changes(activate_or_warn)["changed"], "left_out": dict(seams.left_out())}
+
+
+def with_only(fixes):
+    with mock.patch.object(activation, "FOOTING", fixes):
+        return changes(activate_or_warn)["changed"]
 
 
 def forked(trial, *arguments):
@@ -83,12 +94,15 @@ def forked(trial, *arguments):
 if __name__ == "__main__":
     first, second = forked(twice)
     lacking = {f"{owner}.{name}": forked(without_method, owner, name) for owner, name in first["changed"]}
+    subsets = [fixes for count in range(len(FOOTING)) for fixes in itertools.combinations(FOOTING, count)]
     report = {
         "first": first,
         "second": second,
         "switched_off": forked(switched_off),
         "other_version": forked(with_version, "0.1.2"),
         "local_build": forked(with_version, deepspeed.__version__.partition("+")[0] + "+abc123"),
+        "newer": forked(with_version, "9.0.0"),
+        "only": {" ".join(fixes): forked(with_only, fixes) for fixes in subsets},
         "lacking": {method: outcome for method, outcome in lacking.items() if outcome},
     }
     print(json.dumps(report))

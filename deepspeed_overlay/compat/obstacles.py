@@ -1,0 +1,46 @@
+"""What keeps a fix from an engine on this build of DeepSpeed, though it wouldn't on the newest release."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..fixes.common.engine_log import report
+from ..fixes.common.settings import switched_off
+from ..seams import RELEASE, RING, Seams, installed, left_out
+
+# Settings in which a release computes something else than the newest does, which the fix would change.
+SETTINGS: list[tuple[Seams, str, Callable[[Any, Any], object]]] = [
+    (
+        RING.up_to("0.19.2"),
+        "Muon, before DeepSpeed 0.19.3",
+        lambda _, optimizer: "muon" in type(optimizer.optimizer).__name__.lower(),
+    ),
+    (
+        RING.up_to("0.19.7"),
+        "ZeRO-1 with sums in another dtype, before DeepSpeed 0.19.8",
+        lambda _, optimizer: optimizer.use_grad_accum_attribute,
+    ),
+    (
+        RELEASE.up_to("0.19.9"),
+        "sequence parallelism, before DeepSpeed 0.20",
+        lambda engine, _: engine.sequence_parallel_size > 1,
+    ),
+    (
+        RELEASE.up_to("0.19.9"),
+        "gradient_predivide_factor, before DeepSpeed 0.20",
+        lambda engine, _: engine.gradient_predivide_factor() != 1,
+    ),
+]
+
+
+def obstacles(engine: Any, optimizer: Any, fix: str) -> Iterator[str]:
+    for releases, setting, holds in SETTINGS:
+        if fix in releases.users(installed()) and holds(engine, optimizer):
+            yield setting
+
+
+def stands(engine: Any, fix: str) -> bool:
+    """Whether the seams of ``fix`` are set. If not, the log says why."""
+    reason = left_out().get(fix)
+    if reason and not switched_off():
+        report(engine, f"{fix} is off, and DeepSpeed keeps its stock behaviour, because {reason}")
+    return reason is None

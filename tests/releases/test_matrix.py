@@ -1,0 +1,37 @@
+"""The matrix reports what the tests found, and the page lists every release that the overlay calls tested."""
+
+import pytest
+
+from deepspeed_overlay.activation import SUPPORTED_VERSIONS
+from scripts.dev.matrix import COLUMNS, FAILED, PAGE, verdicts, with_rows
+
+JUNIT = """<testsuite>
+<testcase classname="test_against_stock" name="test_parity[a-stage1]"/>
+<testcase classname="test_against_stock" name="test_parity[a-stage2]">
+    <properties><property name="reference" value="Plain torch"/></properties>
+</testcase>
+<testcase classname="test_against_stock" name="test_parity[a-stage3]"/>
+<testcase classname="test_against_stock" name="test_parity[b-stage3]"><failure/></testcase>
+<testcase classname="test_against_stock" name="test_checkpoint[stage1]"><error/></testcase>
+<testcase classname="test_fences.TestFences" name="test_a"><skipped/></testcase>
+<testcase classname="test_memory.TestRing" name="test_a"/>
+<testcase classname="test_memory.TestRing" name="test_b"><skipped/></testcase>
+</testsuite>"""
+
+
+def test_a_column_passes_only_if_its_tests_ran_and_passed():
+    assert verdicts(JUNIT) == ["Pass", "Plain torch", FAILED, FAILED, FAILED, "Pass", FAILED]
+
+
+def test_a_run_changes_only_its_own_rows():
+    page, cells = PAGE.read_text(), ["new"] * len(COLUMNS)
+    before, after = page.splitlines(), with_rows(page, {"0.16.4": cells, "0.100.0": cells}).splitlines()
+    assert [line.split()[1] for line in after if line not in before] == ["0.100.0", "0.16.4"]
+    assert [line.split()[1] for line in before if line not in after] == ["0.16.4"]
+    with pytest.raises(ValueError, match="no table"):
+        with_rows("# Compatibility\n", {})
+
+
+def test_every_tested_release_has_passed():
+    rows = [line for line in PAGE.read_text().splitlines() if line.count("|") == len(COLUMNS) + 2][2:]
+    assert [row.split()[1] for row in reversed(rows) if FAILED not in row] == list(SUPPORTED_VERSIONS)
