@@ -7,6 +7,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
+from deepspeed.utils import set_z3_leaf_modules
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -46,7 +47,7 @@ class Stack(nn.Module):
     """Residual blocks of the given hidden sizes. Returns the loss.
 
     With `streams`, the blocks take turns on that many side streams, so their gradients have several producers.
-    `frozen`, `skipped` and `tied` list blocks: a tied one shares the weights of the first.
+    `frozen`, `skipped`, `leaves` and `tied` list blocks: a tied one shares the weights of the first.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Stack(nn.Module):
         checkpointing=None,
         frozen=(),
         skipped=(),
+        leaves=(),
         tied=(),
         saves_view=False,
         forward_stall_ms=0,
@@ -70,6 +72,8 @@ class Stack(nn.Module):
         self.streams = [get_accelerator().Stream() for _ in range(streams * has_streams)]
         for index in tied:
             self.blocks[index].up.weight = self.blocks[0].up.weight
+        for index in leaves:
+            set_z3_leaf_modules(self.blocks[index], [Block])
         for index in frozen:
             self.blocks[index].requires_grad_(False)
         for module in self.modules():

@@ -8,28 +8,43 @@ from deepspeed.comm.torch import TorchBackend
 from deepspeed.runtime.zero import stage_1_and_2
 from packaging.version import Version
 
-# (the newest release affected, a pattern for the test's name, why)
+RELEASE = Version(Version(deepspeed.__version__).base_version)
+
+# (the first release affected or "", the last, a pattern for the test's name, why)
 SKIPS = [
-    ("0.19.9", r"pairing\[(stage2_offload|stage3_stock_gathers)", "a second backward replaces the first's gradients"),
-    ("0.19.9", r"away_from_forward|comes_and_goes", "stock doesn't tell which sums have begun, so their memory stays"),
-    ("0.19.6", r"refused_as_on_stock\[collective", "the backward is refused with another error"),
-    ("0.18.7", r"\[coalesced-|unmanaged|reaches_no_weight", "stock lacks this feature"),
-    ("0.18.7", r"\[backward_outside_the_module", "stock's linear function can't gather in backward"),
-    ("0.18.7", r"handed_back\[offload_states", "stock offloads only FusedAdam's state"),
-    ("0.18.7", r"read_every_weight-3|hooks_taken_off|gather_after_an_edit", "stock can't gather just after backward"),
-    ("0.18.7", r"zero12_has_no_race|fits_where_stock_fits\[oversized", "stock's ZeRO-1/2 has races"),
-    ("0.19.6", r"(offload_fp32_sums|fp16_with_fp32_sums)-1", "the ring stands down for ZeRO-1 with fp32 sums"),
-    ("0.18.7", r"keeps_changing.*offload|two_last_backwards", "stock's offload drops all but a step's first and last"),
-    ("0.18.7", r"\[muon-", "the fix stands down for Muon"),
+    ("", "0.19.9", r"pairing\[(stage2_offload|stage3_stock_gathers)", "a second backward replaces the first's"),
+    ("", "0.19.9", r"away_from_forward|comes_and_goes", "stock doesn't tell which sums have begun, so they stay"),
+    ("", "0.19.9", r"change_the_order-3|later_steps_match_stock\[3", "stock adds to a skipped weight's stale sum"),
+    ("", "0.19.7", r"(offload_fp32_sums|fp16_with_fp32_sums)-1", "the ring stands down for ZeRO-1 with fp32 sums"),
+    ("", "0.19.6", r"refused_as_on_stock\[collective", "the backward is refused with another error"),
+    ("", "0.19.3", r"unmanaged", "stock lacks this feature"),
+    ("", "0.19.2", r"\[muon-", "the fix stands down for Muon"),
+    ("", "0.18.7", r"\[coalesced-", "stock lacks this feature"),
+    ("", "0.18.7", r"reaches_no_weight", "stock lacks this feature"),
+    ("", "0.18.7", r"\[backward_outside_the_module", "stock's linear function can't gather in backward"),
+    ("", "0.18.7", r"handed_back\[offload_states", "stock offloads only FusedAdam's state"),
+    ("", "0.18.7", r"read_every_weight-3|hooks_taken_off|gather_after_an_edit", "stock can't gather after backward"),
+    ("", "0.18.7", r"zero12_has_no_race|fits_where_stock_fits\[oversized", "stock's ZeRO-1/2 has races"),
+    ("", "0.18.9", r"keeps_changing.*offload|two_last_backwards", "stock's offload drops all but the first and last"),
+    ("", "0.18.2", r"torch_style_backward", "stock lacks this feature"),
+    ("", "0.18.2", r"stock_leaks\[stage0", "stock hooks no output, and so doesn't leak here"),
+    ("0.17.6", "0.18.2", r"later_steps_match_stock|two_backwards-2", "stock can't take a second last backward"),
+    ("0.17.6", "0.18.2", r"stock_waits_at_every_launch", "stock waits at other places"),
+    ("", "0.17.5", r"the_tail_runs|a_long_tail|oversized_gradients_count", "every backward shows its running sum"),
+    ("", "0.17.3", r"test_same_bits", "stock's linear function fails on a frozen weight with a bias that trains"),
+    ("", "0.17.1", r"interrupt_forward-3", "stock can't go on after an interrupted forward"),
+    ("0.16.4", "0.17.1", r"fenced\[all_reduce_fetch", "stock fails with this setting"),
+    ("", "0.16.4", r"overlap_unset-1|refused_or_unsafe\[1-None", "ZeRO-1 has no hooks without overlap_comm"),
 ]
 
 
 def is_at_most(release):
-    return Version(Version(deepspeed.__version__).base_version) <= Version(release)
+    return Version(release) >= RELEASE
 
 
 def reason_to_skip(name):
-    reasons = (why for newest, pattern, why in SKIPS if is_at_most(newest) and re.search(pattern, name))
+    affected = (rest for first, last, *rest in SKIPS if Version(first or "0") <= RELEASE <= Version(last))
+    reasons = (why for pattern, why in affected if re.search(pattern, name))
     return next((f"DeepSpeed {deepspeed.__version__}: {why}" for why in reasons), None)
 
 

@@ -35,7 +35,7 @@ FIXED = {
     "side_streams": (ALL, {}, {**UNEVEN, "streams": 3}),
     "saved_views": ((3,), {}, {"saves_view": True, "streams": 2}),
     "persistent_biases": ((3,), {"zero": {"stage3_param_persistence_threshold": WIDTH}}, {}),
-    "leaf_modules": ((3,), {"zero": {"leaf_module": {"name_suffixes": ["blocks.2", "blocks.3"]}}}, {}),
+    "leaf_modules": ((3,), {}, {"leaves": [2, 3]}),
     "low_ceilings": ((3,), {"zero": {"stage3_max_live_parameters": LAYER, "stage3_max_reuse_distance": 0}}, {}),
     "not_contiguous": (ALL, {"zero": {"contiguous_gradients": False}}, {**UNEVEN, "streams": 2}),
     "not_contiguous_fp32_sums": ((2,), {**FP32_SUMS, "zero": {"contiguous_gradients": False}}, UNEVEN),

@@ -107,11 +107,7 @@ class WeightGatherer:
             if nbytes >= full:
                 batches.append([param])
                 continue
-            kind = (
-                _source(param, cut)[1],
-                partition_parameters.get_allgather_dtype(param, param.ds_tensor),
-                coalesced,
-            )
+            kind = (_source(param, cut)[1], _wire_dtype(param), coalesced)
             batch, total = filling.pop(kind, ([], 0))
             if not batch:
                 batches.append(batch)
@@ -129,7 +125,7 @@ class WeightGatherer:
 
 def travels_as_it_is(param: Any) -> bool:
     """Under autocast it may be rounded on the way."""
-    return partition_parameters.get_allgather_dtype(param, param.ds_tensor) is param.ds_tensor.dtype
+    return _wire_dtype(param) is param.ds_tensor.dtype
 
 
 def gathered_bytes(param: Any) -> int:
@@ -143,6 +139,10 @@ def _source(param: Any, cut: Collection[int]) -> tuple[torch.Tensor, Any]:
     return param.ds_tensor, param.ds_process_group
 
 
+def _wire_dtype(param: Any) -> Any:
+    return partition_parameters.get_allgather_dtype(param, param.ds_tensor)
+
+
 def _all_gather(params: Sequence[Any], outputs: list[torch.Tensor], coalesced: bool, cut: Collection[int]) -> None:
     """One collective on the current stream, which also owns the temporaries.
 
@@ -150,7 +150,7 @@ def _all_gather(params: Sequence[Any], outputs: list[torch.Tensor], coalesced: b
     make NCCL call ``record_stream`` on the output.
     """
     group, device = _source(params[0], cut)[1], outputs[0].device
-    wire_dtype = partition_parameters.get_allgather_dtype(params[0], params[0].ds_tensor)
+    wire_dtype = _wire_dtype(params[0])
     shards = [_source(param, cut)[0] for param in params]
     if any(shard.device != device or shard.dtype != wire_dtype for shard in shards):
         shards = [shard.to(device, wire_dtype, non_blocking=True) for shard in shards]
