@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import functools
 import gc
 import importlib
 import io
@@ -72,7 +71,8 @@ def join(store, rank, local_rank, world_size):
     else:
         cpu = type(get_accelerator())
         cpu.is_fp16_supported = lambda _: True  # torch has fp16 on any CPU, if slowly
-        cpu.device_count = functools.cache(cpu.device_count)  # each call starts numactl
+        cpu.supported_dtypes = lambda _: [torch.float, torch.half, torch.bfloat16]
+        cpu.device_count = lambda _: int(os.environ.get("LOCAL_SIZE", 1))  # else it starts numactl, which 0.15 needs
     backend = get_accelerator().communication_backend_name()
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=world_size)
     if backend == "gloo":

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from harness.models import Stack
-from harness.older_releases import stock_drops_micro_batches
+from harness.older_releases import is_at_most, stock_drops_micro_batches
 from harness.probes.stock_and_fixed import CASES
 from harness.processes import python
 from harness.training import batches
@@ -15,7 +15,8 @@ pytestmark = pytest.mark.parametrize("stage", ALL, ids="stage{}".format)
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
-    run = python("-m", "harness.probes.stock_and_fixed", folder, DS_OVERLAY="0")
+    loads_its_own = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"} if is_at_most("0.15.4") else {}
+    run = python("-m", "harness.probes.stock_and_fixed", folder, DS_OVERLAY="0", **loads_its_own)
     assert run.returncode == 0, run.stderr
     phases = [[torch.load(path) for path in folder.glob(f"*.rank{rank}")] for rank in (0, 1)]
     return [{key: value for results in own for key, value in results.items()} for own in phases]

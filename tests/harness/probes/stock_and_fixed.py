@@ -12,7 +12,7 @@ from ..imports import quick_imports
 
 with quick_imports():
     import torch
-    from deepspeed.utils import safe_get_full_fp32_param
+    from deepspeed.runtime.zero import GatheredParameters
 
     import deepspeed_overlay
 
@@ -36,7 +36,8 @@ def steps(engine, data):
 def full_weights(stage):
     with engine_for(make_config(stage, **CASES["no_overlap"]), UNEVEN) as engine:
         steps(engine, batches(4))
-        return [safe_get_full_fp32_param(param) for param in engine.module.parameters()]
+        with GatheredParameters(params := list(engine.module.parameters())):
+            return [param.detach().clone() for param in params]
 
 
 def around_a_checkpoint(stage, folder, resumes):
