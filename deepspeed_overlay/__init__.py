@@ -19,8 +19,10 @@ def enable() -> None:
         UnsupportedDeepSpeedError: DeepSpeed is missing, or is not a supported release.
     """
     from . import activation, import_hook
+    from .observe.steps import observe_if_asked
 
     try:
         activation.activate()
     finally:
         import_hook.install()  # for the fix to torch, which needs no DeepSpeed
+    observe_if_asked()

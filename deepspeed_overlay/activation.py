@@ -11,7 +11,7 @@ from pathlib import Path
 from . import UnsupportedDeepSpeedError, seams
 from .compat import source_check
 from .compat.footing import FOOTING
-from .fixes.common.settings import switched_off
+from .fixes.common.settings import required, switched_off
 
 SUPPORTED_VERSIONS = source_check.RELEASES
 
@@ -93,10 +93,12 @@ def _footing(package: Path, version: str) -> tuple[seams.Releases, dict[str, str
 
 
 def activate_or_warn() -> None:
-    """The hook's form of ``activate``: the user's ``import deepspeed`` must succeed whatever we find."""
+    """The hook's form of ``activate``: the user's ``import deepspeed`` succeeds, unless the fixes are required."""
     try:
         activate()
     except (UnsupportedDeepSpeedError, ValueError) as error:
+        if required():
+            raise UnsupportedDeepSpeedError(f"DS_OVERLAY=require, but {error}") from None
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"deepspeed-overlay: {error} Running stock DeepSpeed.", file=sys.stderr)
 

@@ -10,8 +10,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 _DEEPSPEED = "deepspeed"
-_STATE_DICT = "torch.distributed.checkpoint.state_dict"
-_ACCELERATE = "accelerate.utils.dataclasses"
+_NEIGHBOURS = _STATE_DICT, _ACCELERATE, _LAUNCHER = (
+    "torch.distributed.checkpoint.state_dict",
+    "accelerate.utils.dataclasses",
+    "deepspeed.launcher.runner",
+)
 
 
 class OverlayFinder:
@@ -20,7 +23,7 @@ class OverlayFinder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name not in (_DEEPSPEED, _STATE_DICT, _ACCELERATE):
+        if name != _DEEPSPEED and name not in _NEIGHBOURS:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
@@ -37,8 +40,10 @@ def _activate_after(loader: "Any") -> None:
         execute(module)
         if module.__name__ == _DEEPSPEED:  # a zip importer loads other modules too
             from .activation import activate_or_warn
+            from .observe.steps import observe_if_asked
 
             activate_or_warn()
+            observe_if_asked()
         else:
             _fix_neighbour(module)
 
@@ -54,11 +59,15 @@ def _fix_neighbour(module: "ModuleType") -> None:
         from .compat.accelerate_auto import spare_our_block
 
         spare_our_block(module)
+    elif module.__name__ == _LAUNCHER:
+        from .compat.launcher_exports import export_our_settings
+
+        export_our_settings(module)
 
 
 def install() -> None:
     if not any(isinstance(finder, OverlayFinder) for finder in sys.meta_path):
         sys.meta_path.insert(0, OverlayFinder())
-    for name in (_STATE_DICT, _ACCELERATE):
+    for name in _NEIGHBOURS:
         if name in sys.modules:
             _fix_neighbour(sys.modules[name])

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Usage: scripts/compare.sh [--model NAME_OR_FOLDER] [--config FILE] [--ranks N]
+# Usage: scripts/compare.sh [the arguments of `ds_overlay compare`; see --help]
 set -euo pipefail
 
 source "$(dirname "$0")/dev/environment.sh" transformers
-exec "$PYTHON" -m deepspeed_overlay.compare "$@"
+exec "$PYTHON" -m deepspeed_overlay compare "$@"

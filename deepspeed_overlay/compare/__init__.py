@@ -1,8 +1,8 @@
-"""The parts of compare.sh, which trains one job on stock DeepSpeed and with the fixes."""
+"""``ds_overlay compare``, which trains one job on stock DeepSpeed and with the fixes."""
 
 
 class CompareError(Exception):
-    """The comparison can't be made. The message is one line, for the user."""
+    """The comparison can't be made. The message is for the user."""
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:

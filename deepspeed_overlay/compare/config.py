@@ -29,15 +29,23 @@ _ADAM_PARAMS = ("lr", "betas", "eps", "weight_decay", "amsgrad", "adam_w_mode")
 _COMPILED_OPTIMIZERS = ("lamb", "lion")
 
 
-def fit_config(original: Config, hidden_size: int, machine: Machine, ranks: int) -> tuple[Config, list[str]]:
+def fit_config(
+    original: Config,
+    hidden_size: int,
+    machine: Machine,
+    ranks: int,
+    micro_batch: int | None = None,
+    accumulation: int | None = None,
+    steps: int = STEPS,
+) -> tuple[Config, list[str]]:
     """Returns the config to train with, and a note for each departure from ``original``."""
     config = copy.deepcopy(original)
     if "bfloat16" in config:  # the block's older name
         config.setdefault("bf16", config.pop("bfloat16"))
     _normalize(config)
     notes = [
-        *_fit_batch(config, ranks),
-        *_resolve_auto(config, hidden_size, machine),
+        *_fit_batch(config, ranks, micro_batch, accumulation),
+        *_resolve_auto(config, hidden_size, machine, steps),
         *_choose_optimizer(config, machine),
         *_drop_monitors(config),
     ]
@@ -78,13 +86,13 @@ def _locate(config: Config, path: str) -> tuple[Config, str]:
     return config, key
 
 
-def _fit_batch(config: Config, ranks: int) -> Iterator[str]:
+def _fit_batch(config: Config, ranks: int, asked_micro: int | None, asked_accumulation: int | None) -> Iterator[str]:
     """Keeps the micro-batch, which decides the memory. The total follows from it."""
     stated = [_count(config, key) for key in _BATCH_KEYS]
     total, micro, accumulation = stated
     per_rank = (total or ranks) // ranks
-    micro = micro or min(max(per_rank // (accumulation or 1), 1), _MAX_DERIVED_MICRO_BATCH)
-    accumulation = min(accumulation or max(per_rank // micro, 1), _MAX_ACCUMULATION)
+    micro = asked_micro or micro or min(max(per_rank // (accumulation or 1), 1), _MAX_DERIVED_MICRO_BATCH)
+    accumulation = asked_accumulation or min(accumulation or max(per_rank // micro, 1), _MAX_ACCUMULATION)
     for key, before, after in zip(
         _BATCH_KEYS, stated, (ranks * micro * accumulation, micro, accumulation), strict=True
     ):
@@ -102,7 +110,7 @@ def _count(config: Config, key: str) -> int | None:
     return int(value)
 
 
-def _resolve_auto(config: Config, hidden_size: int, machine: Machine) -> Iterator[str]:
+def _resolve_auto(config: Config, hidden_size: int, machine: Machine, steps: int) -> Iterator[str]:
     """Fills in what transformers' Trainer would. Any other "auto" is DeepSpeed's own."""
     fp16, bf16 = (config.get(name, {}).get("enabled") for name in ("fp16", "bf16"))
     use_bf16 = bf16 is True or (bf16 == "auto" and machine.has_bf16 and fp16 is not True)
@@ -117,7 +125,7 @@ def _resolve_auto(config: Config, hidden_size: int, machine: Machine) -> Iterato
         "scheduler.params.warmup_min_lr": 0,
         "scheduler.params.warmup_max_lr": _LEARNING_RATE,
         "scheduler.params.warmup_num_steps": 2,
-        "scheduler.params.total_num_steps": STEPS,
+        "scheduler.params.total_num_steps": steps,
         "zero_optimization.reduce_bucket_size": hidden_size**2,
         "zero_optimization.stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
         "zero_optimization.stage3_param_persistence_threshold": 10 * hidden_size,

@@ -1,9 +1,16 @@
 """What the ranks are asked to do, and what they hand back."""
 
+import re
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-MEMORY_STEPS = 3  # ZeRO-3 records its trace in the second micro-batch, and first follows it in the third
+from ..fixes.common.settings import BLOCK, required
+from ..observe import WARM_UP_STEPS
+
+MEMORY_STEPS = WARM_UP_STEPS
 TIMED_STEPS = 3
 STEPS = MEMORY_STEPS + TIMED_STEPS
 PROGRESS = "compare: "  # marks the lines of a rank's log that say how far it has come
@@ -16,6 +23,8 @@ class Model:
     hidden_size: int
     vocabulary: int
     sequence_length: int
+    checkpointing: bool = False
+    lora_rank: int | None = None
 
 
 @dataclass(frozen=True)
@@ -25,12 +34,11 @@ class Machine:
     has_bf16: bool = False
 
 
-@dataclass(frozen=True)
-class Job:
-    model: Model
+class AnyJob:
     machine: Machine
     config: dict[str, Any]
     ranks: int
+    steps: int
 
     @property
     def shares_cards(self) -> bool:
@@ -48,14 +56,65 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Job(AnyJob):
+    """Our own training loop."""
+
+    model: Model
+    machine: Machine
+    config: dict[str, Any]
+    ranks: int
+    steps: int = STEPS
+
+
+@dataclass(frozen=True)
+class CommandJob(AnyJob):
+    """The user's, as its ranks have described it."""
+
+    command: tuple[str, ...]
+    machine: Machine
+    config: dict[str, Any]
+    ranks: int
+    steps: int
+
+
+@dataclass(frozen=True)
 class RankResult:
     losses: list[float]  # one per micro-batch
     peak_bytes: int | None
-    step_seconds: float
+    step_seconds: float  # the median of step_times, or 0
     skipped_steps: int
+    step_times: Sequence[float] = ()
+
+    @classmethod
+    def measured(
+        cls, losses: list[float], peak_bytes: int | None, step_times: list[float], skipped_steps: int
+    ) -> "RankResult":
+        return cls(losses, peak_bytes, statistics.median(step_times or [0]), skipped_steps, step_times)
 
 
 @dataclass(frozen=True)
 class Run:
     results: list[RankResult]
     fixes: list[str]  # what rank 0 logged about them
+
+    @property
+    def peak_bytes(self) -> int:
+        """Of the fullest rank, or 0."""
+        return max(result.peak_bytes or 0 for result in self.results)
+
+    @property
+    def step_times(self) -> Sequence[float]:
+        """Of the slowest rank. Empty if no step was timed."""
+        slowest = max(self.results, key=lambda result: result.step_seconds)
+        return slowest.step_times or [slowest.step_seconds] * bool(slowest.step_seconds)
+
+
+def switch(fixes: bool) -> str:
+    """The value of DS_OVERLAY for a run."""
+    return "0" if not fixes else "require" if required() else "1"
+
+
+def fixes_logged(log: Path) -> list[str]:
+    """A launcher may put something in front of each line."""
+    pattern = rf"(?:\[Rank 0\] {BLOCK}|deepspeed-overlay): (.*)"
+    return list(dict.fromkeys(re.findall(pattern, log.read_text(errors="replace"))))

@@ -11,9 +11,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..fixes.common.settings import BLOCK
 from . import CompareError
-from .job import PROGRESS, Job, Run
+from .job import PROGRESS, Job, Run, fixes_logged, switch
 from .shared_card import card_environment
 
 RANK_COMMAND = [sys.executable, "-u", "-m", f"{__package__}.rank"]
@@ -41,7 +40,7 @@ def run(job: Job, fixes: bool, folder: Path, show: Callable[[str], None]) -> Run
             ranks.append(process)
         _watch(ranks, folder, show)
     results = [pickle.loads((folder / f"rank{rank}.result").read_bytes()) for rank in range(job.ranks)]
-    return Run(results, _logged(folder, f"{BLOCK}: "))
+    return Run(results, fixes_logged(_log(folder, 0)))
 
 
 def rank_environment(job: Job, rank: int, fixes: bool) -> dict[str, str]:
@@ -49,7 +48,7 @@ def rank_environment(job: Job, rank: int, fixes: bool) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     env = {"OMP_NUM_THREADS": str(max(cores // job.ranks, 1)), **os.environ}
     env.update(
-        DS_OVERLAY="1" if fixes else "0",
+        DS_OVERLAY=switch(fixes),
         DS_ACCELERATOR="cuda" if cards else "cpu",
         RANK=str(rank),
         WORLD_SIZE=str(job.ranks),
@@ -68,7 +67,7 @@ def rank_environment(job: Job, rank: int, fixes: bool) -> dict[str, str]:
 def _watch(ranks: list[subprocess.Popen[bytes]], folder: Path, show: Callable[[str], None]) -> None:
     shown, deadline = 0, time.monotonic() + PATIENCE_SECONDS
     while True:
-        for progress in _logged(folder, PROGRESS)[shown:]:
+        for progress in _progress(folder)[shown:]:
             show(progress)
             shown, deadline = shown + 1, time.monotonic() + PATIENCE_SECONDS
         if all((folder / f"rank{rank}.result").exists() for rank in range(len(ranks))):
@@ -102,7 +101,6 @@ def _log(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.log"
 
 
-def _logged(folder: Path, marker: str) -> list[str]:
-    """What follows ``marker`` on each finished line of rank 0's log."""
-    text = _log(folder, 0).read_text(errors="replace")
-    return re.findall(rf"^(?:\[Rank 0\] )?{re.escape(marker)}(.*)\n", text, re.MULTILINE)
+def _progress(folder: Path) -> list[str]:
+    """From the finished lines of rank 0's log."""
+    return re.findall(rf"^{PROGRESS}(.*)\n", _log(folder, 0).read_text(errors="replace"), re.MULTILINE)

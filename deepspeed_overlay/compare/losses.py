@@ -3,29 +3,52 @@
 import math
 from typing import NamedTuple
 
-from .job import Job, Run
+from .job import AnyJob, Run
 
 
 class Verdict(NamedTuple):
-    agree: bool
+    agree: bool | None  # None if it can't be told
     text: str
 
 
-def compare_losses(job: Job, stock: Run, fixed: Run) -> Verdict:
-    expected, actual = ([loss for result in run.results for loss in result.losses] for run in (stock, fixed))
+def compare_losses(job: AnyJob, stock: Run, fixed: Run, again: Run | None = None) -> Verdict:
+    """``again`` is a second run on stock."""
+    expected, actual = _losses(stock), _losses(fixed)
+    if not expected:
+        return Verdict(None, "not compared: the job calls neither engine.backward() nor loss.backward()")
     for losses, where in ((expected, "on stock DeepSpeed"), (actual, "with the fixes")):
         if not all(map(math.isfinite, losses)):
             return Verdict(False, f"NOT COMPARABLE: a loss is not finite {where}")
-    largest = max(abs(one - other) for one, other in zip(expected, actual, strict=True))
+    largest, rounding = difference(stock, fixed), _rounding(job) * max(map(abs, expected))
+    if noise := difference(stock, again or stock):
+        both = f"Stock differs from itself by up to {noise:.1e}, and the fixes from stock by {largest:.1e}"
+        if noise > rounding:
+            return Verdict(None, f"CAN'T BE TOLD: the job isn't repeatable. {both}. Seed it, and let no run resume")
+        if largest <= rounding:
+            return Verdict(True, f"equal within rounding, and the job isn't repeatable bit for bit. {both}")
+        return Verdict(False, f"DIFFERENT, beyond rounding. {both}")
     if largest == 0:
         return Verdict(True, f"equal bit for bit (all {len(expected)}, on {job.ranks} ranks)")
     # Two terms have one sum. The order of more depends on an element's place in its collective.
-    if job.ranks > 2 and largest <= _rounding(job) * max(map(abs, expected)):
+    if job.ranks > 2 and largest <= rounding:
         return Verdict(True, f"equal within rounding (largest difference {largest:.1e}, on {job.ranks} ranks)")
-    return Verdict(False, f"DIFFERENT (largest difference {largest:.1e}, on {job.ranks} ranks)")
+    repeats = ", though stock repeats its own" * (again is not None)
+    return Verdict(False, f"DIFFERENT (largest difference {largest:.1e}, on {job.ranks} ranks){repeats}")
 
 
-def _rounding(job: Job) -> float:
+def difference(one: Run, other: Run) -> float:
+    """The largest between two losses."""
+    if len(_losses(one)) != len(_losses(other)):
+        return math.inf
+    gaps = (abs(a - b) for a, b in zip(_losses(one), _losses(other), strict=True))
+    return max((gap if math.isfinite(gap) else math.inf for gap in gaps), default=0)
+
+
+def _losses(run: Run) -> list[float]:
+    return [loss for result in run.results for loss in result.losses]
+
+
+def _rounding(job: AnyJob) -> float:
     """The share of a loss that a few steps of rounding can account for."""
     autocast = (job.config.get("torch_autocast") or {}).get("enabled")
     narrow_sums = job.config.get("communication_data_type") not in (None, "fp32")

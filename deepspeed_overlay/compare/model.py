@@ -1,5 +1,6 @@
 """Checks and builds the model. transformers is slow to import, so each function does that when it must."""
 
+import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,14 @@ _BUILT_IN = {
 }
 
 
-def find_model(source: str | None) -> Model:
+def find_model(source: str | None, sequence_length: int | None = None, needs_peft: bool = False) -> Model:
     """Also downloads the weights, so that the ranks find them in the cache."""
+    for library in ("transformers", "peft")[: 1 + needs_peft]:
+        if importlib.util.find_spec(library) is None:
+            raise CompareError(f"the built-in job needs {library}: pip install {library}, or give a command after --")
+    length = sequence_length or _SEQUENCE_LENGTH
     if source is None:
-        return Model(None, False, _BUILT_IN["hidden_size"], _BUILT_IN["vocab_size"], _SEQUENCE_LENGTH)
+        return Model(None, False, _BUILT_IN["hidden_size"], _BUILT_IN["vocab_size"], length)
     pretrained = True
     if (folder := Path(source).expanduser()).is_dir():
         if not (folder / "config.json").is_file():
@@ -40,10 +45,12 @@ def find_model(source: str | None) -> Model:
             transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto", trust_remote_code=False)
         text = config.get_text_config()
         positions = getattr(text, "max_position_embeddings", None) or 0
-        length = positions if 0 < positions < _SEQUENCE_LENGTH else _SEQUENCE_LENGTH
-        return Model(source, pretrained, text.hidden_size, text.vocab_size, length)
+        model = Model(source, pretrained, text.hidden_size, text.vocab_size, min(length, positions or length))
     except Exception as error:  # the hub client, the file formats and each architecture raise their own
         raise CompareError(f"can't load the model {source}: {one_line(error)}") from error
+    if sequence_length not in (None, model.sequence_length):
+        raise CompareError(f"--sequence-length can be at most {positions} for {source}; got {sequence_length}")
+    return model
 
 
 def build_model(model: Model, dtype: Any) -> Any:
@@ -58,4 +65,12 @@ def build_model(model: Model, dtype: Any) -> Any:
     else:
         config = AutoConfig.from_pretrained(model.source, trust_remote_code=False)
         module = AutoModelForCausalLM.from_config(config, **options)
+    if model.checkpointing:
+        module.gradient_checkpointing_enable({"use_reentrant": True})  # older releases fail with the other kind
+        module.enable_input_require_grads()
+    if model.lora_rank:
+        from peft import LoraConfig, get_peft_model
+
+        adapters = LoraConfig(r=model.lora_rank, target_modules="all-linear")
+        module = get_peft_model(module, adapters, autocast_adapter_dtype=False)
     return module.train()

@@ -2,8 +2,6 @@
 
 import gc
 import os
-import statistics
-import time
 from pathlib import Path
 
 import deepspeed
@@ -11,8 +9,8 @@ import torch
 
 import deepspeed_overlay
 
-from .device import peak_bytes, reset_peak, reuse_host_memory
-from .job import MEMORY_STEPS, PROGRESS, STEPS, Job, RankResult
+from ..observe.meter import Meter
+from .job import PROGRESS, Job, RankResult
 from .model import build_model
 
 
@@ -31,28 +29,16 @@ def train(job: Job, rank: int, rendezvous: Path) -> RankResult:
     batches = torch.randint(job.model.vocabulary, shape).to(device)
     gc.collect()
     gc.freeze()  # a full collection in the middle of a step would be timed
-    losses: list[torch.Tensor] = []
-
-    def step(number: int) -> float:
-        _say(f"step {number + 1} of {STEPS}")
-        start = time.perf_counter()
+    meter = Meter(device)
+    for number in range(job.steps):
+        _say(f"step {number + 1} of {job.steps}")
         for tokens in batches:
             loss = engine(input_ids=tokens, labels=tokens, use_cache=False).loss
+            meter.add_loss(loss)
             engine.backward(loss)
             engine.step()
-            losses.append(loss.detach())
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter() - start
-
-    measurable = reset_peak(device)
-    for number in range(MEMORY_STEPS):
-        step(number)
-    peak = peak_bytes(device) if measurable else None
-    if device.type == "cpu":
-        reuse_host_memory()
-    seconds = statistics.median(map(step, range(MEMORY_STEPS, STEPS)))
-    return RankResult([loss.item() for loss in losses], peak, seconds, engine.skipped_steps)
+        meter.end_step()
+    return RankResult.measured(**meter.results(), skipped_steps=engine.skipped_steps)
 
 
 def _join(job: Job, rank: int, rendezvous: Path) -> torch.device:

@@ -11,6 +11,7 @@ _COMMON = {
     "runtime/engine.py": """
         _configure_zero_optimizer() _configure_distributed_model() DeepSpeedEngine.forward()
         DeepSpeedEngine.backward() .register_output_backward_hooks .register_hook .is_deepcompile_enabled .zenflow
+        .basic_optimizer
     """,
     "runtime/utils.py": "register_output_backward_hooks register_hooks_on_outputs _make_backward_hook",
     "runtime/base_optimizer.py": """
@@ -50,7 +51,7 @@ _OWN = {
         "runtime/zero/parameter_offload.py": """
             __getitem__ setup_zero_stage3_hooks _register_deepspeed_module _register_hooks_recursively
             pre_sub_module_forward_function post_sub_module_forward_function pre_sub_module_backward_function
-            post_sub_module_backward_function destroy() .fast_sharding_for_leaf_module ._prefetch_bucket_sz
+            post_sub_module_backward_function destroy() ._prefetch_bucket_sz
             ._max_reuse_distance_in_numel ._max_available_parameters_in_numel
         """,
         "runtime/zero/partitioned_param_coordinator.py": """
@@ -77,7 +78,7 @@ _OWN = {
         "runtime/pipe/module.py": ".new_group",
         "runtime/pipe/topology.py": ".new_group",
         "utils/debug.py": "debug_extract_module_and_param_names",
-        "utils/nvtx.py": "instrument_w_nvtx()",
+        "utils/nvtx.py": "instrument_w_nvtx",
     },
 }
 

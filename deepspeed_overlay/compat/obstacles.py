@@ -3,21 +3,26 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..fixes.common.engine_log import report
+from ..fixes.common.coverage import fall_back
 from ..fixes.common.settings import switched_off
 from ..seams import RELEASE, RING, Seams, installed, left_out
 
-# Settings in which a release computes something else than the newest does, which the fix would change.
+# Settings in which a release computes something else than the newest does, which the fix would change. Each is given
+# the engine and its ZeRO optimizer, which is None where only a config is being checked.
 SETTINGS: list[tuple[Seams, str, Callable[[Any, Any], object]]] = [
     (
         RING.up_to("0.19.2"),
         "Muon, before DeepSpeed 0.19.3",
-        lambda _, optimizer: "muon" in type(optimizer.optimizer).__name__.lower(),
+        lambda engine, _: "muon" in type(engine.basic_optimizer).__name__.lower(),
     ),
     (
         RING.up_to("0.19.7"),
         "ZeRO-1 with sums in another dtype, before DeepSpeed 0.19.8",
-        lambda _, optimizer: optimizer.use_grad_accum_attribute,
+        lambda engine, optimizer: (
+            optimizer.use_grad_accum_attribute
+            if optimizer
+            else engine.zero_optimization_stage() == 1 and len(set(engine.get_data_types())) > 1
+        ),
     ),
     (
         RELEASE.up_to("0.19.9"),
@@ -42,5 +47,5 @@ def stands(engine: Any, fix: str) -> bool:
     """Whether the seams of ``fix`` are set. If not, the log says why."""
     reason = left_out().get(fix)
     if reason and not switched_off():
-        report(engine, f"{fix} is off, and DeepSpeed keeps its stock behaviour, because {reason}")
+        fall_back(engine, fix, reason)
     return reason is None

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .intervals import Intervals
+from .intervals import Array, Intervals
 from .trace_reader import Trace
 
 
@@ -48,12 +48,18 @@ def _pair(traces: Sequence[Trace], with_skipped: bool) -> list[Meeting]:
     return meetings
 
 
-def waiting_of(index: int, trace: Trace, meetings: Sequence[Meeting]) -> float:
-    """The time in which this rank was inside collectives and none of them was transferring."""
-    transfers = trace.start.copy()
+def transfers_of(index: int, trace: Trace, meetings: Sequence[Meeting]) -> Array:
+    """Each row's length, less its wait for other ranks."""
+    lengths = trace.end - trace.start
     for meeting in meetings:
         if (row := meeting.rows.get(index)) is not None:
-            transfers[row] = trace.end[row] - meeting.transfer
+            lengths[row] = meeting.transfer
+    return lengths
+
+
+def waiting_of(index: int, trace: Trace, meetings: Sequence[Meeting]) -> float:
+    """The time in which this rank was inside collectives and none of them was transferring."""
+    transfers = trace.end - transfers_of(index, trace, meetings)
     rows = trace.is_collective
     return max(0.0, trace.busy(rows).length - Intervals.union(transfers[rows], trace.end[rows]).length)
 

@@ -1,7 +1,8 @@
 """What the report says when it can't use a file."""
 
 HOW_TO_TRACE = (
-    "To record a trace, run a few steps inside `with torch.profiler.profile() as profile:` on a GPU, then call "
+    "To record a trace, train on a GPU with DS_OVERLAY_RECORD=FOLDER. Or run a few steps inside "
+    "`with torch.profiler.profile() as profile:`, then call "
     '`profile.export_chrome_trace(f"rank{rank}.json.gz")`.'
 )
 HOW_TO_SNAPSHOT = (

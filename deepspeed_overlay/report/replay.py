@@ -1,18 +1,19 @@
-"""Replays the ranks together, as if backward never waited for a reduction.
+"""Replays the ranks, as if ZeRO-1/2 sent each gradient early and once, and never waited for it.
 
-Each rank has a lane for compute and a lane for communication, and runs its operations in the order of launch. All keep
-their measured length, and compute keeps the idle time that no collective explains. A collective ends one transfer
+Each rank has a lane for compute and a lane for communication, and runs its operations in the order of launch. Kernels
+keep their measured length, and compute the idle time that no collective explains. A collective ends one transfer
 after its last rank has come. The optimizer's update waits for every reduction, and the next micro-batch for none.
 """
 
 import statistics
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 
 import numpy as np
 
-from .arrivals import Meeting
+from .arrivals import Meeting, transfers_of
 from .intervals import Array
 from .passes import Pass, computing_rows
+from .reductions import Sending, sendings
 from .trace_reader import Trace
 
 _LAUNCH_GAP = 0.05  # kernels follow each other within this, unless something holds them up
@@ -24,7 +25,11 @@ def replay(traces: Sequence[Trace], passes: Sequence[Sequence[Pass]], meetings: 
     """The mean of the ranks' elapsed times, or None if their collectives can't run in the recorded order."""
     meeting_at = {place: meeting for meeting in meetings for place in meeting.rows.items()}
     origins = _origins(traces, meetings)
-    runs = [_run(*arguments) for arguments in zip(traces, passes, origins, strict=True)]
+    transfers = [transfers_of(index, trace, meetings) for index, trace in enumerate(traces)]
+    sent = [sendings(*arguments) for arguments in zip(traces, passes, transfers, strict=True)]
+    for own, changes in zip(transfers, sent, strict=True):
+        own[list(changes)] = [sending.transfer for sending in changes.values()]
+    runs = [_run(*arguments) for arguments in zip(traces, passes, sent, origins, strict=True)]
     arrivals: dict[int, float] = {}
     elapsed: list[float] = []
     blocked_at: dict[int, Meeting] = {}
@@ -37,11 +42,11 @@ def replay(traces: Sequence[Trace], passes: Sequence[Sequence[Pass]], meetings: 
             elapsed.append(stop.value - origins[index])
             continue
         if (meeting := meeting_at.get((index, row))) is None:  # its peers' traces are missing
-            ready.append((index, arrivals[index] + float(traces[index].end[row] - traces[index].start[row])))
+            ready.append((index, arrivals[index] + float(transfers[index][row])))
             continue
         blocked_at[index] = meeting
         if all(blocked_at.get(member) is meeting for member in meeting.rows):
-            end = max(arrivals[member] for member in meeting.rows) + meeting.transfer
+            end = max(arrivals[member] for member in meeting.rows) + float(transfers[index][row])
             ready += [(member, end) for member in meeting.rows]
     return statistics.fmean(elapsed) if len(elapsed) == len(runs) else None
 
@@ -56,7 +61,7 @@ def _origins(traces: Sequence[Trace], meetings: Sequence[Meeting]) -> list[float
     return [origins.get(index, 0.0) for index in range(len(traces))]
 
 
-def _run(trace: Trace, passes: Sequence[Pass], origin: float) -> _Run:
+def _run(trace: Trace, passes: Sequence[Pass], sent: Mapping[int, Sending], origin: float) -> _Run:
     freed = np.zeros(len(trace.work), dtype=bool)  # the reductions that compute no longer waits for
     joins = np.zeros(len(trace.work), dtype=bool)  # the rows from which it needs them all
     for backward in passes:
@@ -68,7 +73,8 @@ def _run(trace: Trace, passes: Sequence[Pass], origin: float) -> _Run:
             last = backward.reductions.max(initial=backward.last)
             joins[stops[np.searchsorted(stops, last, side="right")] - 1] = True
     lengths, idle, waited = _compute_lane(trace, in_line, freed)
-    compute = communication = needed = origin
+    compute = communication = needed = filled = backward_end = origin
+    firsts, lasts = {backward.first for backward in passes}, {backward.last for backward in passes}
     rows = zip(
         *(column.tolist() for column in (in_line, trace.is_collective, freed, joins, lengths, idle, waited)),
         strict=True,
@@ -77,8 +83,15 @@ def _run(trace: Trace, passes: Sequence[Pass], origin: float) -> _Run:
         if is_in_line:
             start = max(compute, needed if has_waited else origin) + pause
             compute = (yield row, max(start, communication)) if is_collective else start + length
+            filled = start if row in firsts else filled
+            backward_end = compute if row in lasts else backward_end
         else:
-            start = max(compute, communication)
+            ready = compute
+            if sending := sent.get(row):
+                share = sending.share_of_the_rest
+                empty, filled = filled, compute if share is None else filled + share * (backward_end - filled)
+                ready = max(empty + sending.piece * (filled - empty), filled - (1 - sending.piece) * sending.transfer)
+            start = max(ready, communication)
             communication = (yield row, start) if is_collective else start + length
             if is_collective and not is_freed:
                 needed = communication

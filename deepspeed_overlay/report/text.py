@@ -72,7 +72,10 @@ def _findings(summary: Mapping[str, Any]) -> Iterator[str]:
             change = f"from {now:,.0f} to {then:,.0f} ms ({now / then:.2f}x)"
             yield f"Forecast: with the fixes and overlap_comm, a {per} could go {change}."
         else:
-            yield f"Forecast: a {per} takes {now:,.0f} ms, and removing the stalls would gain under {_WORTHWHILE:.0%}."
+            yield f"Forecast: a {per} takes {now:,.0f} ms, and the fixes would gain under {_WORTHWHILE:.0%} on that."
+        if budget := forecast.get("with_budget"):
+            size, ms = budget["bytes"] / 1e9, budget["ms"]
+            yield f"With a memory_budget of {size:.3g} GB it could take {ms:,.0f} ms ({now / ms:.2f}x)."
 
 
 def _remarks(by_column: Mapping[str, list[str]]) -> Iterator[str]:

@@ -5,13 +5,15 @@ import math
 import re
 from array import array
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from .timestamps import number
 
 _AUTOGRAD_NODE = "autograd::engine::evaluate_function: "
 _COLLECTIVE = re.compile(r"(void )?[nr]ccl\w*Kernel")
 _FEW_ELEMENTS = 1024  # a norm, an overflow flag or a loss, and no gradient
+_ELEMENT_BYTES = {"Half": 2, "BFloat16": 2, "Float": 4, "Double": 8}
+_LABELS_OF_FIXES = ("zero_overlay::wait_for_reductions", "zero_overlay::release_weight")
 
 
 class Work(enum.IntEnum):
@@ -29,10 +31,19 @@ class Caller(enum.IntEnum):
     UNKNOWN = 3  # perhaps a node whose times were skipped
 
 
+class Message(NamedTuple):
+    """A reduction. What the trace doesn't tell is 0."""
+
+    nbytes: float
+    ranks: float
+    reaches_all: bool
+
+
 class Collector:
     def __init__(self) -> None:
         self.operations = array("d")  # start, duration, device, stream, correlation, work
         self.collectives: dict[int, tuple[str, str]] = {}
+        self.messages: dict[int, Message] = {}
         self.launches: dict[Any, array[float]] = defaultdict(lambda: array("d"))  # by thread: correlation, time
         self.nodes: dict[tuple[Any, Caller], array[float]] = defaultdict(lambda: array("d"))  # start, duration
         self.updates = array("d")
@@ -58,7 +69,7 @@ class Collector:
             self._add_operation(event, name, Work.COMPUTE if category == "kernel" else Work.COPY)
         elif category == "user_annotation" and name.startswith("Optimizer.step#"):
             self.updates.append(number(event.get("ts")))
-        elif category == "user_annotation" and name == "zero_overlay::wait_for_reductions":
+        elif category == "user_annotation" and name in _LABELS_OF_FIXES:
             self.has_fixes = True
         elif category == "trace":
             self.profiler_end = max(self.profiler_end, number(event.get("ts")) + number(event.get("dur")))
@@ -67,7 +78,11 @@ class Collector:
         args = event.get("args", {})
         if _COLLECTIVE.match(name):
             what, size = str(args.get("Collective name", name.partition("(")[0])), args.get("In msg nelems")
-            work = _work_of(what.lower().replace("_", ""), size)
+            kind = what.lower().replace("_", "")
+            if (work := _work_of(kind, size)) is Work.REDUCTION:
+                nbytes = float(size or 0) * _ELEMENT_BYTES.get(args.get("dtype"), 0)
+                ranks = float(args.get("Group size") or 0)
+                self.messages[len(self.operations) // 6] = Message(nbytes, ranks, "allreduce" in kind)
             group = f"{args.get('Process Group Name', '')} {args.get('Process Group Ranks', '')}"
             description = (group, what)
             if not re.fullmatch("send|recv|.*_sendrecv", what.lower()):  # a message between two ranks is no meeting

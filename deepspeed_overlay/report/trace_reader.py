@@ -1,12 +1,13 @@
 """Streams one rank's ``torch.profiler`` trace into a few arrays. Times are in milliseconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ijson
 import numpy as np
 
+from ..fixes.common.settings import BLOCK
 from .errors import HOW_TO_TRACE, ReportError
 from .files import Kind, damaged, head_of, opened
 from .intervals import Array, Intervals
@@ -14,9 +15,20 @@ from .json_outline import DEEPEST, Outline, TooDeep
 from .json_repair import Repaired
 from .launches import Host
 from .timestamps import number, sound_operations
-from .trace_events import Collector, Work
+from .trace_events import Collector, Message, Work
 
 _RANK, _WORLD_SIZE, _BASE_TIME = "distributedInfo.rank", "distributedInfo.world_size", "baseTimeNanoseconds"
+
+
+class Facts(NamedTuple):
+    """What DS_OVERLAY_RECORD adds to a trace."""
+
+    stage: int
+    accumulation: int
+    trained_bytes: int
+    frozen_bytes: int
+    peak_bytes: int
+    device_bytes: int
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,8 @@ class Trace:
     # For pairing with other ranks: row -> its group and what it does. A skipped one has a negative number for a row.
     collectives: dict[int, tuple[str, str]]
     skipped: dict[str, int]  # how many events of each kind had unusable times
+    messages: dict[int, Message] = field(default_factory=dict)  # by row
+    facts: Facts | None = None
 
     @property
     def is_collective(self) -> Array:
@@ -54,7 +68,7 @@ def read_trace(path: Path) -> Trace:
     collector = Collector()
     prefix = "item" if head_of(path).startswith(b"[") else "traceEvents.item"
     with opened(path, Kind.TRACE) as reader:
-        outline = Outline(Repaired(reader), (_RANK, _WORLD_SIZE, _BASE_TIME))
+        outline = Outline(Repaired(reader), (_RANK, _WORLD_SIZE, _BASE_TIME, BLOCK))
         try:
             for event in ijson.items(outline, prefix, buf_size=2**18):
                 collector.add(event)
@@ -72,6 +86,12 @@ def read_trace(path: Path) -> Trace:
 
 def _assemble(path: Path, collector: Collector, outline: Outline) -> Trace:
     starts, lengths, devices, streams, correlations, work = np.frombuffer(collector.operations).reshape(-1, 6).T
+    facts = _facts(outline.value(BLOCK))
+    if facts and not lengths.any():
+        raise ReportError(
+            f"{path} has no GPU activity, which is what the report reads. If the job ran on a CPU, open it in a trace "
+            "viewer such as Perfetto."
+        )
     if not lengths.any():
         raise ReportError(f"{path} has no GPU activity; include ProfilerActivity.CUDA. {HOW_TO_TRACE}")
     host = Host(collector)
@@ -111,7 +131,15 @@ def _assemble(path: Path, collector: Collector, outline: Outline) -> Trace:
             if old in collector.collectives
         },
         skipped={kind: count for kind, count in skipped.items() if count},
+        messages={row: collector.messages[old] for row, old in enumerate(own.tolist()) if old in collector.messages},
+        facts=facts,
     )
+
+
+def _facts(found: Any) -> Facts | None:
+    numbers = [_whole_number(found.get(name)) if isinstance(found, dict) else None for name in Facts._fields]
+    facts = Facts(*(number or 0 for number in numbers))
+    return facts if None not in numbers and facts.accumulation and facts.trained_bytes + facts.frozen_bytes else None
 
 
 def _whole_number(value: Any) -> int | None:

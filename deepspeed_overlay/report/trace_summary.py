@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .arrivals import Meeting, blame, find_meetings, waiting_of
+from ..fixes.common.settings import Share
+from .arrivals import blame, find_meetings, waiting_of
+from .forecast import USUAL_BUDGET, NoForecast, forecast
 from .overlap import overlap_table
 from .passes import Pass, find_passes
-from .replay import replay
-from .trace_events import Caller, Work
 from .trace_reader import Trace, read_trace
 
 _ALWAYS = 0.8  # of the waiting
@@ -24,7 +24,7 @@ class TraceRun:
     summary: dict[str, Any]
 
 
-def summarize_traces(paths: Sequence[Path]) -> TraceRun:
+def summarize_traces(paths: Sequence[Path], budget: int | Share = USUAL_BUDGET) -> TraceRun:
     notes: list[str] = []
     by_rank = _one_for_each_rank([read_trace(path) for path in paths], notes)
     traces = list(by_rank.values())
@@ -53,18 +53,10 @@ def summarize_traces(paths: Sequence[Path]) -> TraceRun:
         summary["late_rank"] = {"rank": rank, "share_of_waiting": share, "always": share >= _ALWAYS}
         if micro_batches < 2:
             notes.append("In one micro-batch, a slow rank looks the same as one that started late. Record more.")
-    if obstacle := _obstacle_to_a_forecast(traces, passes, meetings):
-        notes.append(obstacle)
-    elif (elapsed := replay(traces, passes, meetings)) is not None:
-        measured, whole_steps = mean["elapsed"] * micro_batches, passes[0][-1].ends_step
-        count = sum(backward.ends_step for backward in passes[0]) if whole_steps else micro_batches
-        summary["forecast"] = {
-            "per": "step" if whole_steps else "micro-batch",
-            "ms": measured / count,
-            "reachable_ms": min(elapsed, measured) / count,
-        }
-    else:
-        notes.append("No forecast: the ranks launched their collectives in different orders.")
+    try:
+        summary["forecast"] = forecast(traces, passes, meetings, mean["elapsed"] * micro_batches, budget)
+    except NoForecast as reason:
+        notes.append(str(reason))
     if (traces[0].world_size or 0) > len(traces):
         notes.append(
             f"This is {len(traces)} of {traces[0].world_size} ranks, so waiting for the others counts as transfer."
@@ -89,25 +81,3 @@ def _one_for_each_rank(traces: list[Trace], notes: list[str]) -> dict[int, Trace
             f"Some ranks have several traces. These are used: {', '.join(t.path.name for t in chosen.values())}."
         )
     return dict(sorted(chosen.items()))
-
-
-def _obstacle_to_a_forecast(
-    traces: Sequence[Trace], passes: Sequence[Sequence[Pass]], meetings: Sequence[Meeting]
-) -> str | None:
-    if not any(trace.is_collective.any() for trace in traces):
-        return "No NCCL kernel ran, so there is nothing to overlap."
-    if not all(passes):
-        return "No backward pass was found, so stalls can't be told apart. Record ProfilerActivity.CPU as well."
-    if len(traces) > 1 and not meetings:
-        return "The ranks can't be compared: their traces hold different collectives. Record the same steps on each."
-    if any(trace.has_fixes for trace in traces):
-        return "No forecast: this run has the ZeRO-1/2 fix already."
-    if any(map(_is_zero3, traces)):
-        return "No forecast: this looks like ZeRO-3. Its fix saves host time, which a replay can't show."
-    return None
-
-
-def _is_zero3(trace: Trace) -> bool:
-    """ZeRO-1/2 gathers only after an update, and never scatters."""
-    gathers = (trace.work == Work.GATHER) & (trace.caller != Caller.OUTSIDE_BACKWARD)
-    return bool(gathers.any()) or any("scatter" in what.lower() for _, what in trace.collectives.values())

@@ -8,6 +8,8 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from ..compat.obstacles import obstacles, stands
 from ..compat.uncaught_errors import explain_uncaught_errors
 from ..fixes.common import upstream_state
+from ..fixes.common.coverage import check_coverage
+from ..fixes.common.first_steps import note_forward
 from ..fixes.common.hook_watch import discount_hooks
 from ..fixes.common.rank_check import check_ranks_agree, sign_in
 from ..fixes.event_release.attach import attach_gather_schedule, begin_zero3_forward
@@ -39,6 +41,7 @@ def _configure_zero_optimizer(stock: Stock, self: Any, optimizer: Any) -> Any:
 @ANY.around(DeepSpeedEngine, "__init__")
 def initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     stock(self, *args, **kwargs)
+    check_coverage(self)
     check_ranks_agree(self)
     if stands(self, "free_on_delete"):
         attach_ownership(self)
@@ -69,6 +72,7 @@ def _backward_prologue(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> An
 
 @(RING | RELEASE).around(DeepSpeedEngine, "forward")
 def forward(stock: Stock, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    note_forward(self)
     begin_ring_forward(self.optimizer)
     begin_zero3_forward(self)
     return stock(self, *args, **kwargs)

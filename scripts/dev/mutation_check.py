@@ -68,7 +68,7 @@ def _failure(item: pytest.Item) -> str:
 
 def _overlay_fences(backports: bool) -> list[Fence]:
     package = ROOT / "deepspeed_overlay"
-    files = set(package.rglob("*.py")) - {*package.glob("report/*.py"), *package.glob("compare/*.py")}
+    files = [file for folder in ("fixes", "runtime", "compat") for file in (package / folder).rglob("*.py")]
     return find_fences(ROOT, (file for file in files if (file.parent.name == "adapters") == backports))
 
 

@@ -21,11 +21,15 @@ class Timeline:
     def backward(self, start, end):
         return self._launch("gemm", start, end, COMPUTE_STREAM, "MmBackward0")
 
-    def reduce(self, start, end, stream=SIDE_STREAM, name="allreduce"):
-        return self._collective(name, 10**6, start, end, stream, "torch::autograd::AccumulateGrad")
+    def reduce(self, start, end, stream=SIDE_STREAM, name="allreduce", megabytes=2):
+        return self._collective(name, megabytes * 2**19, start, end, stream, "torch::autograd::AccumulateGrad")
 
-    def gather(self, start, end):
-        return self._collective("_allgather_base", 10**6, start, end, SIDE_STREAM, "MmBackward0")
+    def gather(self, start, end, node="MmBackward0"):
+        return self._collective("_allgather_base", 10**6, start, end, SIDE_STREAM, node)
+
+    def label(self, name):
+        self._host("user_annotation", name, MAIN_THREAD, self.launches + 0.6)
+        return self
 
     def norm(self, start, end):
         return self._collective("allreduce", 1, start, end, COMPUTE_STREAM, None)
@@ -47,7 +51,7 @@ class Timeline:
         return path
 
     def _collective(self, name, size, start, end, stream, node):
-        args = {"Collective name": name, "In msg nelems": size, "Process Group Name": "0"}
+        args = {"Collective name": name, "In msg nelems": size, "dtype": "BFloat16", "Process Group Name": "0"}
         return self._launch("ncclDevKernel_Generic", start, end, stream, node, **args)
 
     def _launch(self, name, start, end, stream, node=None, **args):

@@ -123,8 +123,6 @@ def test_lateness_that_moves_between_ranks(summary, report, tmp_path):
     [
         (lambda: [Timeline().forward(0, 1).backward(1, 2)], "No NCCL kernel"),
         (lambda: [Timeline().forward(0, 1).norm(1, 2)], "No backward pass"),
-        (lambda: [Timeline().backward(0, 1).gather(1, 2).backward(2, 3)], "like ZeRO-3"),
-        (lambda: [Timeline().backward(0, 1).reduce(1, 2, name="_reduce_scatter_base").backward(2, 3)], "like ZeRO-3"),
         (lambda: [stalled(Timeline(0, 2)), stalled(Timeline(1, 2)).norm(235, 236)], "different collectives"),
     ],
 )

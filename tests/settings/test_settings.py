@@ -104,7 +104,9 @@ class TestMemoryBudget:
 def test_on_a_cpu_a_share_is_of_this_ranks_part_of_the_host(monkeypatch):
     budget, half = mechanism("event_release.budget"), mechanism("common.settings").Share(0.5)
     monkeypatch.setattr(
-        budget, "get_accelerator", lambda: mock.Mock(device_name=lambda: "cpu", total_memory=lambda _: 800)
+        mechanism("common.memory"),
+        "get_accelerator",
+        lambda: mock.Mock(device_name=lambda: "cpu", total_memory=lambda _: 800),
     )
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert budget.bytes_allowed(half) == 100

@@ -177,4 +177,5 @@ class TestRing(DistributedTest):
             resident = device.memory_allocated()
             forward_backward(engine, batches(1)[0])
             least_for_stock = device.memory.peak_bytes - resident
+            device.memory.races.clear()  # stock's own, on 0.17.2 to 0.17.4
         assert worst_peak(config, model, count=1) <= least_for_stock + budget

@@ -41,7 +41,7 @@ class SimulatedAccelerator(CPU_Accelerator):
         return self.timeline.new_stream()
 
     def Event(self, enable_timing=False):
-        return Event(self.timeline)
+        return Event(self.timeline, enable_timing)
 
     @contextlib.contextmanager
     def stream(self, stream):

@@ -91,12 +91,18 @@ class Stream:
 
 
 class Event:
-    def __init__(self, timeline):
+    def __init__(self, timeline, enable_timing=False):
         self.clock = {}  # an event that was never recorded has passed
         self._timeline = timeline
+        self._is_timed = enable_timing
 
     def record(self, stream=None):
         self.clock = (stream or self._timeline.current).clock
+
+    def elapsed_time(self, end):
+        """Each operation that only `end` comes after takes a millisecond."""
+        assert self._is_timed and end._is_timed
+        return float(sum(end.clock.values()) - sum(self.clock.values()))
 
     def wait(self, stream=None):
         (stream or self._timeline.current).follow(self.clock)

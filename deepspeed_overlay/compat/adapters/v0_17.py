@@ -1,9 +1,9 @@
 """DeepSpeed 0.17: one bucket for every dtype, a running sum that scripts can read, and leaves hooked in forward."""
 
+import contextlib
 from typing import Any
 
 import torch
-from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointEngine
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
@@ -18,11 +18,11 @@ _BUCKET = mangled(Stage3, "__ipg_bucket_flat_buffer")
 
 def _destroy_if_owned(self: Any) -> None:
     if vars(self).get("_owned_by_its_model"):
-        self.destroy()
+        with contextlib.suppress(Exception):  # it asks for the rank, and the process group may have gone
+            self.destroy()
 
 
 FREE.up_to("0.17.0").supply(DeepSpeedEngine, "__del__", _destroy_if_owned)
-FREE.up_to("0.17.0").supply(CheckpointEngine, "is_decoupled", lambda self: False)
 RING.up_to("0.17.0").supply(
     Stage2,
     "update_offload_overflow_tracker_for_param_grad",

@@ -16,7 +16,7 @@ from deepspeed.utils.timer import ThroughputTimer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...fixes.common import upstream_state
-from ...fixes.common.streams import Event
+from ...fixes.common.streams import Event, current_stream
 from ...fixes.repairs import backward_calls
 from ...seams import FREE, RELEASE, RING, Stock, mangled
 
@@ -208,6 +208,8 @@ def completing_the_sums(stock: Stock, self: Any) -> None:
         for param in (param for group in self.fp16_groups for param in group if not written.get(param.ds_id)):
             (own,) = upstream_state.gradient_sums(self, [param.ds_id])
             self.partition_grads([param], [torch.zeros_like(own, device=device)])
+        if self.reduce_and_partition_stream is not None:  # where the step looks for an overflow
+            self.reduce_and_partition_stream.wait_stream(current_stream())
 
 
 @_OVERWRITES.around(Stage3, "_pre_step")

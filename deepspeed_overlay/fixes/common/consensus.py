@@ -25,6 +25,7 @@ from deepspeed.accelerator import get_accelerator
 from .rank_check import rendezvous_store
 from .settings import BLOCK
 from .streams import Stream, switched_to
+from .wait_clock import Cause, waits_for
 
 MUSTER_SECONDS = 15.0
 _MOST_SHARED = 32  # values at a time, however many ranks there are
@@ -114,6 +115,7 @@ class Consensus:
         below = self._max(present[:top], torch.uint8) if top > 0 else []
         return {number for number, found in enumerate([*below, top >= 0]) if found}
 
+    @waits_for(Cause.RANKS)
     def _max(self, numbers: list[int], dtype: torch.dtype = torch.int64) -> list[int]:
         with contextlib.nullcontext() if self._stream is None else switched_to(self._stream):
             tensor = torch.tensor(numbers, dtype=dtype, device=get_accelerator().current_device_name())

@@ -1,39 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Chooses between a fix and stock behaviour for one engine, and tells the user what is gained and lost."""
+"""Tells the user what an engine gains and loses."""
 
-import itertools
 import os
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 
-from .settings import BLOCK, switched_off
-
-Obstacles = Iterable[str]
-"""What stands in a fix's way, from a caller that knows more about this build of DeepSpeed."""
-
-
-def fix_applies(engine: Any, fix: str, obstacles: Mapping[str, object], more_obstacles: Obstacles = ()) -> bool:
-    """Whether ``fix`` is switched on and none of ``obstacles`` (description -> whether it holds) stands in its way."""
-    if switched_off():
-        return False
-    accelerator = get_accelerator().device_name()
-    obstacles = {
-        f"{BLOCK}.{fix}=false": not getattr(engine._config.zero_overlay, fix),
-        f"the {accelerator} accelerator": accelerator not in ("cuda", "cpu"),
-        "DeepCompile": engine.is_deepcompile_enabled(),
-        "ZenFlow": engine.zenflow,
-        **obstacles,
-    }
-    reason = next(itertools.chain(filter(obstacles.__getitem__, obstacles), more_obstacles), None)
-    if reason:
-        report(engine, f"{fix} is off, and DeepSpeed keeps its stock behaviour, because of {reason}")
-    return reason is None
+from .settings import BLOCK
 
 
 def report(engine: Any, message: str) -> None:

@@ -3,6 +3,8 @@
 # DeepSpeed Team
 """The allocator's counts. On CUDA the accelerator would flatten and sort every statistic to give one."""
 
+import os
+
 import torch
 from deepspeed.accelerator import get_accelerator
 
@@ -21,3 +23,12 @@ def peak_bytes() -> int:
     if get_accelerator().device_name() == "cuda":
         return int(torch.cuda.memory_stats_as_nested_dict()["active_bytes"]["all"]["peak"])  # as above #ignore-cuda
     return int(get_accelerator().max_memory_allocated())
+
+
+def device_bytes() -> int:
+    """On a CPU, this rank's part of the host's memory."""
+    accelerator = get_accelerator()
+    total = int(accelerator.total_memory(accelerator.current_device()))
+    if accelerator.device_name() == "cpu":  # torchrun's name for it, and the deepspeed launcher's
+        total //= int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    return total

@@ -14,7 +14,7 @@ from typing import Any
 BLOCK = "zero_overlay"
 BUDGET_VARIABLE = "DS_OVERLAY_MEMORY_BUDGET"
 
-_ON = ("", "1", "true", "on", "yes")
+_ON = ("", "1", "true", "on", "yes", "require")
 _OFF = ("0", "false", "off", "no")
 _SIZE = re.compile(r"(?P<number>\d+(\.\d*)?(e\+?\d+)?)\s*((?P<prefix>[kmgt])(?P<binary>i)?b|b)?")
 _SHARE = re.compile(r"(?P<percent>\d+(\.\d*)?)\s*%")
@@ -26,6 +26,11 @@ def switched_off() -> bool:
     if spelling not in _ON + _OFF:
         raise ValueError(f"DS_OVERLAY={value!r} is neither on ({', '.join(_ON[1:])}) nor off ({', '.join(_OFF)}).")
     return spelling in _OFF
+
+
+def required() -> bool:
+    """Whether falling back to stock is an error."""
+    return os.environ.get("DS_OVERLAY", "").strip().lower() == "require"
 
 
 @dataclass(frozen=True)
@@ -61,10 +66,10 @@ class OverlaySettings:
             raise ValueError(f'"{BLOCK}" must be an object of settings, got {block!r}')
         parsers: dict[str, Callable[[str, object], Any]]
         parsers = {field.name: _parse_switch if field.type is bool else _parse_size for field in fields(cls)}
-        parsers["memory_budget"] = _parse_size_or_share
+        parsers["memory_budget"] = parse_size_or_share
         values: dict[str, Any] = {}
         if "memory_budget" not in block and (budget := os.environ.get(BUDGET_VARIABLE, "").strip()):
-            values["memory_budget"] = _parse_size_or_share(BUDGET_VARIABLE, budget)
+            values["memory_budget"] = parse_size_or_share(BUDGET_VARIABLE, budget)
         for key, value in block.items():
             if key not in parsers:
                 guesses = difflib.get_close_matches(str(key), parsers, n=1)
@@ -93,7 +98,7 @@ def _parse_size(name: str, value: object) -> int | None:
     raise ValueError(f'{name} must be "auto" or a size in bytes such as 5e8 or "512MB", got {value!r}')
 
 
-def _parse_size_or_share(name: str, value: object) -> int | Share | None:
+def parse_size_or_share(name: str, value: object) -> int | Share | None:
     share = _SHARE.fullmatch(str(value).strip())
     if share and 0 < float(share["percent"]) <= 100:
         return Share(float(share["percent"]) / 100)

@@ -3,20 +3,26 @@
 # DeepSpeed Team
 """Decides whether a ZeRO-3 engine gets the gather schedule, and with which limits."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
 from ..common import upstream_state
 from ..common.consensus import Consensus
-from ..common.engine_log import Obstacles, fix_applies, report, report_lost_gains
+from ..common.coverage import ONE_RANK, Obstacles, fix_applies
+from ..common.engine_log import report, report_lost_gains
+from ..common.first_steps import Remedy, watch_first_steps
 from ..common.hook_watch import HookWatch
 from ..common.rank_check import state_terms
+from ..common.settings import Share
 from ..common.stall_watch import watch_for_stalls
 from ..common.streams import BATCH_BYTES_PER_RANK, communication_stream
+from ..common.wait_clock import Cause
 from .budget import bytes_allowed
 from .gather import WeightGatherer, gathered_bytes
 from .gradients import GradientRelease
@@ -29,21 +35,13 @@ def attach_gather_schedule(engine: Any, optimizer: Any, more_obstacles: Obstacle
     offload = getattr(optimizer, "parameter_offload", optimizer)
     if not isinstance(offload, DeepSpeedZeRoOffload):
         return
-    config = engine._config.zero_config
     params = list(engine.module.parameters())
     trains = optimizer is not offload
     obstacles = {
         type(optimizer).__name__: trains and type(optimizer) is not DeepSpeedZeroOptimizer_Stage3,
-        "a world size of 1": all(dist.get_world_size(param.ds_process_group) == 1 for param in params),
-        "NVMe offload": (trains and optimizer.swap_optimizer) or any(p.nvme_swapper is not None for p in params),
-        "hpZ with parameter offload": offload.offload_device is not None and config.zero_hpz_partition_size > 1,
-        "quantized weights": config.zero_quantized_weights
-        or config.zero_quantized_nontrainable_weights
-        or any(map(upstream_state.is_quantized, params)),
-        "quantized gradients": config.zero_quantized_gradients,
-        "stage3_use_all_reduce_for_fetch_params": config.use_all_reduce_for_fetch_params,
-        "stage3_module_granularity_threshold": offload.fast_sharding_for_leaf_module,
-        "reduce_scatter=false": trains and not optimizer.reduce_scatter,
+        ONE_RANK: all(dist.get_world_size(param.ds_process_group) == 1 for param in params),
+        "NVMe offload": any(param.nvme_swapper is not None for param in params),  # zero.Init may have another config
+        "quantized weights": any(map(upstream_state.is_quantized, params)),
         "expert parallelism": engine.has_moe_layers,
         "another engine that gathers for this model": hasattr(vars(engine.module).get("pre_bwd_fn"), "offload"),
     }
@@ -67,6 +65,8 @@ def attach_gather_schedule(engine: Any, optimizer: Any, more_obstacles: Obstacle
         within = "" if budget_bytes is None else f", and keeping weights within a peak of {budget_bytes / 1e9:.3g} GB"
         report(engine, f"event_release is on, prefetching {limits.prefetch_bytes / 1e6:,.0f} MB ahead{within}")
         report_lost_gains(engine)
+        if trains:
+            watch_first_steps(engine, list(_remedies(engine, budget_bytes)))
     else:
         coordinator.fences_shard_writes = engine._config.zero_overlay.event_release
 
@@ -77,6 +77,13 @@ def begin_zero3_forward(engine: Any) -> None:
     coordinator = getattr(getattr(optimizer, "parameter_offload", optimizer), "param_coordinator", None)
     if coordinator is not None and coordinator.module_hooks is not None:
         coordinator.module_hooks.begin_engine_forward(is_whole_step=engine.is_gradient_accumulation_boundary())
+
+
+def _remedies(engine: Any, budget_bytes: int | None) -> Iterator[Remedy]:
+    if (budget_bytes or 0) < bytes_allowed(Share(0.8)):
+        yield Remedy(Cause.WEIGHTS, '"zero_overlay": {"memory_budget": "85%"}', bytes_allowed(Share(0.2)))
+    if not engine.zero_overlap_comm() and not get_accelerator().is_synchronized_device():
+        yield Remedy(Cause.GRADIENTS, '"overlap_comm": true')
 
 
 def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits, consensus: Consensus) -> GradientRelease:

@@ -10,7 +10,6 @@ Note [Lean peak]
     steps: the first has no optimizer state yet.
 """
 
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +19,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import logger
 
 from ..common.consensus import Consensus
-from ..common.memory import peak_bytes
+from ..common.memory import device_bytes, peak_bytes
 from ..common.settings import BLOCK, Share
 from .gather import gathered_bytes
 
@@ -31,13 +30,7 @@ _budgets: weakref.WeakSet["MemoryBudget"] = weakref.WeakSet()
 
 
 def bytes_allowed(budget: int | Share) -> int:
-    if not isinstance(budget, Share):
-        return budget
-    accelerator = get_accelerator()
-    total = accelerator.total_memory(accelerator.current_device())
-    if accelerator.device_name() == "cpu":  # torchrun's name for it, and the deepspeed launcher's
-        total //= int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-    return int(total * budget.fraction)
+    return int(device_bytes() * budget.fraction) if isinstance(budget, Share) else budget
 
 
 class MemoryBudget:

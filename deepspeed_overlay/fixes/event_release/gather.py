@@ -26,6 +26,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero import partition_parameters
 
 from ..common.streams import Event, Stream, communication_stream, labelled, record_event, switched_to
+from ..common.wait_clock import Cause, waits_for
 from .collectives import all_gather, all_gather_each, can_coalesce
 
 # Smaller weights are copied into one message, since each gather of a coalesced launch still has its own latency.
@@ -41,12 +42,16 @@ class GatheredWeight:
         if filled is not None:
             weakref.finalize(tensor.untyped_storage(), _hand_back, home, filled, self._readers).atexit = False
 
-    @labelled("wait_for_gather")
     def wait(self, stream: Stream) -> None:
         """Order ``stream`` after the gather. Every stream that reads the weight calls this first."""
         if self._filled is not None and stream not in self._readers:
-            stream.wait_event(self._filled)
-            self._readers.add(stream)
+            self._add_reader(stream)
+
+    @labelled("wait_for_gather")
+    @waits_for(Cause.WEIGHTS)
+    def _add_reader(self, stream: Stream) -> None:
+        stream.wait_event(self._filled)
+        self._readers.add(stream)
 
 
 def _hand_back(home: Stream, filled: Event, readers: set[Stream]) -> None:
@@ -143,6 +148,7 @@ def _wire_dtype(param: Any) -> Any:
     return partition_parameters.get_allgather_dtype(param, param.ds_tensor)
 
 
+@waits_for(Cause.WEIGHTS)
 def _all_gather(params: Sequence[Any], outputs: list[torch.Tensor], coalesced: bool, cut: Collection[int]) -> None:
     """One collective on the current stream, which also owns the temporaries.
 

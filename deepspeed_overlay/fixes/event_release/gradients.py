@@ -28,6 +28,7 @@ from ..common.streams import (
     record_event,
     switched_to,
 )
+from ..common.wait_clock import Cause, waits_for
 from .collectives import can_coalesce, reduce_scatter, reduce_scatter_each
 from .gradient_partition import GradientPartition
 from .launches import Launch, Packer
@@ -208,6 +209,7 @@ def _zeros_for(param: Any) -> torch.Tensor:
     return torch.zeros(param.ds_numel, dtype=param.dtype, device=get_accelerator().current_device_name())
 
 
+@waits_for(Cause.GRADIENTS)
 def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: Any, copied: bool) -> list[torch.Tensor]:
     """This rank's part of each averaged gradient.
 

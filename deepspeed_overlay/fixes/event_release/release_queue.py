@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from ..common.streams import Event, Stream, labelled
+from ..common.wait_clock import Cause, waits_for
 
 
 class _Held(NamedTuple):
@@ -44,6 +45,7 @@ class ReleaseQueue:
 
 
 @labelled("release_gradients")
+@waits_for(Cause.GRADIENTS)
 def _release(queue: deque[_Held], keep_bytes: int) -> None:
     excess = sum(held.nbytes for held in queue) - keep_bytes
     while excess > 0:

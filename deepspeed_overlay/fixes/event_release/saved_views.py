@@ -65,7 +65,8 @@ def gathered_for_one_node(weight: Any) -> Iterator[None]:
         try:
             yield
         finally:
-            weight.partition()
+            with torch.no_grad():
+                weight.partition()
 
 
 def _saved_tensors(outputs: Sequence[torch.Tensor], first_node: int) -> Iterator[Any]:

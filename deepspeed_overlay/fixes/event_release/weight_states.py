@@ -131,7 +131,8 @@ class WeightStates:
         if param.ds_status is _NOT_AVAILABLE:
             residence.disown()
         elif not is_ours or needs_secondary:
-            param.partition()  # DeepSpeed gathered it, or must cut hpZ's secondary shard from it
+            with torch.no_grad():  # or hpZ's secondary shard would join the graph
+                param.partition()  # DeepSpeed gathered it, or must cut that shard from it
         else:
             residence.state, residence.copy = State.RELEASED, None
             param.ds_status, param.data = _NOT_AVAILABLE, _no_data(param.dtype, param.device)

@@ -16,7 +16,8 @@ from typing import Any
 
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
-from ..common.engine_log import fix_applies, report
+from ..common.coverage import fix_applies
+from ..common.engine_log import report
 from .stock_marks import remove_stock_marks, replace_stock_marks
 from .weak_links import Tether, untie_closures, weakly_bound
 
@@ -42,12 +43,8 @@ class _Owners(list[Any]):
 
 def attach_ownership(engine: Any) -> None:
     """See Note [Who owns an engine]."""
-    # destroy() runs when the engine is collected, and for these it has a collective.
-    obstacles = {
-        "a decoupled checkpoint writer": engine.checkpoint_engine and engine.checkpoint_engine.is_decoupled(),
-        "AutoEP": any(type(module).__name__ == "AutoEPMoELayer" for module in engine.module.modules()),
-    }
-    if not fix_applies(engine, "free_on_delete", obstacles):
+    has_auto_ep = any(type(module).__name__ == "AutoEPMoELayer" for module in engine.module.modules())
+    if not fix_applies(engine, "free_on_delete", {"AutoEP": has_auto_ep}):  # a model may come with them
         return
     engine._owned_by_its_model = True
     _engines.add(engine)

@@ -3,7 +3,7 @@
 # DeepSpeed Team
 """Decides which parts of the fix a ZeRO-1/2 engine gets, and with which sizes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,11 +12,14 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from ..common.consensus import Consensus
-from ..common.engine_log import Obstacles, fix_applies, report, report_lost_gains
+from ..common.coverage import Obstacles, fix_applies, overlap_setting
+from ..common.engine_log import report, report_lost_gains
+from ..common.first_steps import Remedy, watch_first_steps
 from ..common.hook_watch import HookWatch
 from ..common.rank_check import state_terms
 from ..common.stall_watch import watch_for_stalls
 from ..common.streams import BATCH_BYTES_PER_RANK, communication_stream
+from ..common.wait_clock import Cause
 from .buckets import Weight, list_weights
 from .headroom import Headroom
 from .host_copies import HostCopies
@@ -37,7 +40,6 @@ def attach_ring_reduction(engine: Any, optimizer: Any, more_obstacles: Obstacles
     if not isinstance(optimizer, DeepSpeedZeroOptimizer):
         return
     obstacles = {
-        "AutoTP": engine.autotp_size() > 1,
         type(optimizer).__name__: type(optimizer) is not DeepSpeedZeroOptimizer,
         "weights of several dtypes": any(flat.dtype != optimizer.dtype for flat in optimizer.bit16_groups_flat),
         "experts with contiguous_gradients=false": engine.has_moe_layers and not optimizer.contiguous_gradients,
@@ -61,12 +63,23 @@ def attach_ring_reduction(engine: Any, optimizer: Any, more_obstacles: Obstacles
         optimizer.weight_stream = WeightStream(engine.module, optimizer)
     elif engine._config.zero_overlay.overlap_gather:
         report(engine, f"overlap_gather is off because of {no_stream}")
+    watch_first_steps(engine, list(_remedies(engine, optimizer, overlaps, can_stream=not no_stream)))
+
+
+def _remedies(engine: Any, optimizer: Any, overlaps: bool, can_stream: bool) -> Iterator[Remedy]:
+    if not (overlaps or engine.pipeline_parallelism or get_accelerator().is_synchronized_device()):
+        yield Remedy(Cause.GRADIENTS, '"overlap_comm": true')
+    is_plain = not (optimizer.cpu_offload or optimizer.use_separate_grad_accum or engine.has_moe_layers)
+    if optimizer.partition_gradients and engine.gradient_accumulation_steps() > 1 and is_plain:
+        whole_gradient = sum(flat.nbytes for flat in optimizer.bit16_groups_flat)
+        yield Remedy(Cause.GRADIENTS, '"stage": 1, which reduces once a step', 2 * whole_gradient)
+    if can_stream and optimizer.weight_stream is None:
+        yield Remedy(Cause.WEIGHTS, '"zero_overlay": {"overlap_gather": true}, if its limits suit the script')
 
 
 def _why_no_overlap(engine: Any, optimizer: Any) -> str | None:
     """Where ``overlap_comm`` is unset, overlap is on unless that could change what the script sees."""
-    zero = engine._config._param_dict.get("zero_optimization")
-    is_unset = not isinstance(zero, Mapping) or zero.get("overlap_comm") in (None, "auto")
+    is_unset = overlap_setting(engine) is None
     is_safe = (optimizer.partition_gradients or _can_send_on_trial(optimizer)) and not _forward_communicates(engine)
     if engine.pipeline_parallelism:
         return "pipeline parallelism"

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from deepspeed.accelerator import get_accelerator
 
 from ..common.streams import Event, labelled
+from ..common.wait_clock import Cause, waits_for
 from .headroom import Headroom
 
 
@@ -62,6 +63,7 @@ class InFlight:
         self._retries_before_loans = None
 
     @labelled("wait_for_budget")
+    @waits_for(Cause.GRADIENTS)
     def _retire_oldest(self) -> None:
         # The host waits, not a stream: the allocator frees a loan only when it sees that the event has passed.
         loan = self._loans.popleft()

@@ -84,8 +84,12 @@ class RingReduction:
         self._latest = param
         if self._trial is not None or (weight := self._if_ready(param)) is None:
             return
-        if not self._arrived and self._optimizer.cpu_offload:  # the engine tells it only once backward reaches it
-            upstream_state.mark_boundary(self._optimizer, self._engine.is_gradient_accumulation_boundary())
+        only_at_boundary = self._takes_in_backward and not self._optimizer.partition_gradients
+        if not self._arrived and (self._optimizer.cpu_offload or only_at_boundary):
+            is_last = self._engine.is_gradient_accumulation_boundary()  # it says so only if backward reaches it
+            upstream_state.mark_boundary(self._optimizer, is_last)
+            if only_at_boundary and not is_last:
+                return
         if weight in self._arrived:
             raise AssertionError(
                 f"The gradient of {self._optimizer.param_names.get(param, 'a weight')} has already been reduced in "

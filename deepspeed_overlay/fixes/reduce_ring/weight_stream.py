@@ -24,6 +24,7 @@ from ..common import torch_private
 from ..common.hook_watch import discount_hooks
 from ..common.operations import PassingClass, make_plain, operands_touched
 from ..common.streams import Event, Stream, current_stream, labelled, record_event
+from ..common.wait_clock import Cause, waits_for
 from .buckets import latency_bytes
 
 _PIECE_BYTES = 128 * 2**20  # a module waits for the whole of its piece
@@ -45,6 +46,7 @@ class _Arrival:
     readers: set[Stream] = field(default_factory=set)
 
     @labelled("wait_for_weights")
+    @waits_for(Cause.WEIGHTS)
     def wait(self) -> None:
         if (stream := current_stream()) not in self.readers:
             stream.wait_event(self.event)
@@ -106,6 +108,7 @@ class WeightStream:
         self._handles = [module.register_forward_pre_hook(_before_forward, prepend=True) for module in owners]
         discount_hooks(len(owners))
 
+    @waits_for(Cause.WEIGHTS)
     def finish(self) -> None:
         """Wait for all, on the host, since any stream may read them from now on."""
         if self._last is not None:

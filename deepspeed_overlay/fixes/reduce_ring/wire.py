@@ -10,6 +10,7 @@ from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 
 from ..common.streams import Event, Stream, current_stream, labelled, record_event, switched_to
+from ..common.wait_clock import Cause, waits_for
 from .averaging import Averaging
 from .buckets import Bucket, Weight
 from .in_flight import InFlight
@@ -28,6 +29,7 @@ class Poll(NamedTuple):
     done: Event
 
     @labelled("wait_for_census")
+    @waits_for(Cause.GRADIENTS)
     def result(self) -> list[int]:
         if self.done is not None:
             self.done.synchronize()
@@ -61,12 +63,7 @@ class Wire:
         if stream is not None:
             stream.wait_stream(current)
         with switched_to(stream):
-            for owner, start, end in bucket.calls:
-                part = buffer if len(bucket.calls) == 1 else buffer[start:end]
-                if owner is None:
-                    dist.all_reduce(part, group=bucket.process_group)
-                else:
-                    dist.reduce(part, dist.get_global_rank(bucket.process_group, owner), group=bucket.process_group)
+            _send(bucket, buffer)
             if bucket.own:
                 self._averaging.after(buffer)
             receipt = self._sums.add(bucket, buffer)
@@ -74,8 +71,9 @@ class Wire:
             buffer.record_stream(stream)  # Note [Loans]
             self._in_flight.add(0 if receipt.kept else bucket.nbytes, receipt.job or record_event(stream))
         elif stream is not None:
-            current.wait_stream(stream)
+            _stand_by(current, stream)
 
+    @waits_for(Cause.RANKS)
     def poll(self, numbers: list[int]) -> Poll:
         """Starts to find the greatest of each number on any rank. The last poll's result must have been read."""
         self._ballot.numpy()[:] = numbers
@@ -102,3 +100,18 @@ class Wire:
                 piece.tensor.record_stream(current)
             tensors.append(piece.tensor)
         return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+
+@waits_for(Cause.GRADIENTS)
+def _send(bucket: Bucket, buffer: torch.Tensor) -> None:
+    for owner, start, end in bucket.calls:
+        part = buffer if len(bucket.calls) == 1 else buffer[start:end]
+        if owner is None:
+            dist.all_reduce(part, group=bucket.process_group)
+        else:
+            dist.reduce(part, dist.get_global_rank(bucket.process_group, owner), group=bucket.process_group)
+
+
+@waits_for(Cause.GRADIENTS)
+def _stand_by(current: Stream, sending: Stream) -> None:
+    current.wait_stream(sending)

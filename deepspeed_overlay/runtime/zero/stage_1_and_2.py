@@ -7,6 +7,7 @@ from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 
 from ...fixes.common.hook_watch import run_last
+from ...fixes.common.wait_clock import Cause, waits_for
 from ...fixes.reduce_ring.update import flat_master_gradient, norms_in_place_of, overflowed
 from ...seams import ANY, RING, Stock, underneath
 
@@ -21,7 +22,7 @@ def all_gather_dp_groups(stock: Stock, groups_flat: list[torch.Tensor], **others
     if _stepping and _stepping[-1].bit16_groups_flat is groups_flat:
         _stepping[-1].weight_stream.send()
     else:
-        stock(groups_flat, **others)
+        waits_for(Cause.WEIGHTS)(stock)(groups_flat, **others)
 
 
 @RING.around(Optimizer, "enter_backward")

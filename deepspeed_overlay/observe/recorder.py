@@ -1,0 +1,149 @@
+"""``DS_OVERLAY_RECORD``: a memory snapshot of the first steps, and then a trace of two more.
+
+They are of different steps, since recording memory slows the host. Once training has begun, no fault here stops it.
+"""
+
+import atexit
+import contextlib
+import errno
+import gzip
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from ..fixes.common.memory import device_bytes, peak_bytes
+from ..fixes.common.settings import BLOCK, switched_off
+from . import RECORD_VARIABLE, WARM_UP_STEPS
+from .steps import Observer
+
+_FIRST_TRACED = WARM_UP_STEPS + 2  # the step between lets the profiler warm up, and the ranks fall in step again
+_LAST_TRACED = _FIRST_TRACED + 1
+_MOST_ALLOCATIONS = 500_000  # the latest are kept
+
+
+class Recorder(Observer):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._stem = ""  # of this rank's files, once it has begun
+        self._records_memory = False
+        self._profile: Any = None
+        self._steps = self._peak = 0
+
+    def engine_begins(self) -> None:
+        if self._stem:
+            return
+        self._check_folder()
+        system = "stock-" * switched_off()
+        self._stem = f"{system}{time.strftime('%Y%m%d-%H%M%S')}-rank{torch.distributed.get_rank()}"
+        atexit.register(self._at_exit, os.getpid())
+        if get_accelerator().device_name() == "cuda":
+            with self._or_say("the memory snapshot"):
+                torch.cuda.memory._record_memory_history(
+                    context="alloc", stacks="python", max_entries=_MOST_ALLOCATIONS
+                )
+                self._records_memory = True
+
+    def step_ends(self, engine: Any, number: int) -> None:
+        self._steps = number
+        if number > _LAST_TRACED:
+            return
+        self._peak = max(self._peak, peak_bytes())
+        if number == WARM_UP_STEPS:
+            self._end_snapshot()
+        with self._or_say("the trace"):
+            if number == _FIRST_TRACED - 2:
+                self._prepare_trace()
+            elif number == _FIRST_TRACED - 1 and self._profile is not None:
+                self._profile.step()
+                self._profile.add_metadata_json(BLOCK, json.dumps(self._facts(engine)))
+            elif number == _LAST_TRACED:
+                self._end_trace()
+
+    def _check_folder(self) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._folder).close()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise OSError(f"{RECORD_VARIABLE}={self._folder} can't be written: {error.strerror}") from None
+
+    def _prepare_trace(self) -> None:
+        if torch.autograd._profiler_enabled():
+            raise RuntimeError("the script is running a profiler of its own")
+        profile = torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1))
+        profile.start()
+        self._profile = profile
+
+    def _facts(self, engine: Any) -> dict[str, int]:
+        """What the report's forecast needs, and no trace shows."""
+        sizes = [(getattr(p, "ds_numel", p.numel()) * p.element_size(), p.requires_grad) for p in engine.parameters()]
+        return {
+            "stage": int(engine.zero_optimization_stage()),
+            "accumulation": engine.gradient_accumulation_steps(),
+            "trained_bytes": sum(size for size, trains in sizes if trains),
+            "frozen_bytes": sum(size for size, trains in sizes if not trains),
+            "peak_bytes": self._peak,
+            "device_bytes": device_bytes(),
+        }
+
+    def _end_snapshot(self) -> None:
+        if self._records_memory:
+            self._records_memory = False
+            with self._or_say("the memory snapshot"):
+                try:
+                    self._write("memory.pickle.gz", lambda path: torch.cuda.memory._dump_snapshot(str(path)))
+                finally:
+                    torch.cuda.memory._record_memory_history(None)
+
+    def _end_trace(self) -> None:
+        profile, self._profile = self._profile, None
+        if profile is not None:
+            profile.stop()
+            if self._steps >= _FIRST_TRACED:
+                self._write("trace.json.gz", lambda path: _export(profile, path))
+
+    def _at_exit(self, owner: int) -> None:
+        if os.getpid() != owner or self._steps >= _LAST_TRACED:
+            return
+        self._end_snapshot()
+        with self._or_say("the trace"):
+            self._end_trace()
+            if self._steps < _FIRST_TRACED:
+                raise RuntimeError(f"it begins with step {_FIRST_TRACED}, and the job made {self._steps}")
+
+    def _write(self, name: str, dump: Callable[[Path], None]) -> None:
+        """The file appears whole or not at all."""
+        with tempfile.TemporaryDirectory(prefix=".", dir=self._folder) as scratch:
+            plain, packed = Path(scratch, "plain"), Path(scratch, "packed")
+            dump(plain)
+            with plain.open("rb") as source, gzip.open(packed, "wb", compresslevel=1) as target:
+                shutil.copyfileobj(source, target)
+            path = packed.replace(self._folder / f"{self._stem}.{name}")
+        if torch.distributed.is_initialized() and torch.distributed.get_rank() == 0:
+            print(f"[Rank 0] {BLOCK}: recorded {path}", flush=True)
+
+    @contextlib.contextmanager
+    def _or_say(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the profiler and the disk raise many kinds
+            with contextlib.suppress(OSError):  # the log may be on that disk too
+                print(f"{BLOCK}: {self._stem} goes without {what}: {error}", file=sys.stderr, flush=True)
+
+
+def _export(profile: Any, path: Path) -> None:
+    """The profiler raises nothing when it can't write."""
+    profile.export_chrome_trace(str(path))
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 2**13))
+        if b'"traceName"' not in (end := file.read()) or not end.rstrip().endswith(b"}"):
+            raise OSError("it was cut short. Is the disk full?")

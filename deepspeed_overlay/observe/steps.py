@@ -1,0 +1,100 @@
+"""Tells observers of the engines' starts, losses and updates. It leans on no fix, and holds no engine."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import RECORD_VARIABLE, TRIAL_STEPS_VARIABLE, TRIAL_VARIABLE
+
+
+class Observer:
+    def engine_begins(self) -> None:
+        """The rank has its device, and DeepSpeed has yet to allocate anything."""
+
+    def engine_is_ready(self, engine: Any) -> None:
+        pass
+
+    def backward_begins(self, loss: Any) -> None:
+        pass
+
+    def step_ends(self, engine: Any, number: int) -> None:
+        """Only of the first engine that makes a step. They count from 1, in a resumed job too."""
+
+
+_observers: list[Observer] = []
+
+
+def observe_if_asked() -> None:
+    """DeepSpeed must be importable."""
+    if _observers:
+        return
+    if folder := os.environ.get(RECORD_VARIABLE):
+        from .recorder import Recorder
+
+        _observers.append(Recorder(Path(folder).expanduser().absolute()))
+    if folder := os.environ.get(TRIAL_VARIABLE):
+        from .trial import Trial
+
+        _observers.append(Trial(Path(folder), int(os.environ[TRIAL_STEPS_VARIABLE])))
+    if _observers:
+        _Steps(_observers).install()
+
+
+class _Steps:
+    def __init__(self, observers: Sequence[Observer]) -> None:
+        self._observers = observers
+        self._leader: weakref.ref[Any] | None = None
+        self._count = 0
+        self._in_backward = False
+
+    def install(self) -> None:
+        import torch
+        from deepspeed.runtime.engine import DeepSpeedEngine
+
+        _wrap(DeepSpeedEngine, "_configure_distributed_model", self._begin)
+        _wrap(DeepSpeedEngine, "__init__", self._initialize)
+        _wrap(DeepSpeedEngine, "_take_model_step", self._update)
+        _wrap(DeepSpeedEngine, "backward", self._engine_backward)
+        _wrap(torch.Tensor, "backward", self._backward)
+
+    def _begin(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        for observer in self._observers:
+            observer.engine_begins()
+        stock(*args, **kwargs)
+
+    def _initialize(self, stock: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+        stock(engine, *args, **kwargs)
+        for observer in self._observers:
+            observer.engine_is_ready(engine)
+
+    def _engine_backward(self, stock: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._backward(functools.partial(stock, engine), loss, *args, **kwargs)
+
+    def _backward(self, stock: Callable[..., Any], loss: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The script's own call, and none of those inside it."""
+        if self._in_backward:
+            return stock(loss, *args, **kwargs)
+        for observer in self._observers:
+            observer.backward_begins(loss)
+        self._in_backward = True
+        try:
+            return stock(loss, *args, **kwargs)
+        finally:
+            self._in_backward = False
+
+    def _update(self, stock: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+        stock(engine, *args, **kwargs)
+        if self._leader is None or self._leader() is None:
+            self._leader = weakref.ref(engine)
+        if self._leader() is engine:
+            self._count += 1
+            for observer in self._observers:
+                observer.step_ends(engine, self._count)
+
+
+def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    stock = getattr(owner, name)
+    setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs)))

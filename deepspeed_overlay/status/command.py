@@ -1,0 +1,75 @@
+"""Runs ``ds_overlay status``."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+from .. import UnsupportedDeepSpeedError, activation, seams
+from ..activation import Route
+from ..compare import CompareError
+from ..fixes.common.settings import switched_off
+from ..versions import versions
+
+# Fix -> (what it does, the module that its patch adds)
+_FIXES = {
+    "reduce_ring": ("ZeRO-1/2: half the bytes, and backward doesn't wait for them", "reduce_ring.attach"),
+    "event_release": ("ZeRO-3: bounded prefetch, memory released at events", "event_release.attach"),
+    "free_on_delete": ("a deleted engine gives its memory back", "free_on_delete.ownership"),
+}
+
+
+def status(config: Path | None = None) -> int:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed logs to stdout
+            rows, in_force = _rows(config)
+    except CompareError as error:
+        print(f"ds_overlay status: {error}", file=sys.stderr)
+        return 2
+    for name, value in rows.items():
+        print(f"{name:<18} {value}")
+    return 0 if in_force else 1
+
+
+def _rows(config: Path | None) -> tuple[dict[str, str], bool]:
+    """And whether all fixes are in force, or with a ``config`` that of its stage."""
+    from ..compare.config_file import read_launch
+
+    launch = None if config is None else read_launch(config)  # before the seconds that DeepSpeed's import takes
+    route, why_off = _find_route()
+    rows = {**versions(), "route": route.value}
+    reasons = {fix: why_off or _why_absent(fix, route) for fix in _FIXES}
+    effects = {fix: effect for fix, (effect, _) in _FIXES.items()}
+    needed: list[str] = list(_FIXES)
+    if launch is not None and route is not Route.STOCK:
+        from .config_check import CAVEAT, ConfigCheck
+
+        check = ConfigCheck(launch)
+        rows["config"] = f"{config} (ZeRO-{check.stage}). {CAVEAT}"
+        reasons = {fix: reason or check.why_off(fix) for fix, reason in reasons.items()}
+        effects["reduce_ring"] = check.lesser_effect_of_the_ring() or effects["reduce_ring"]
+        needed = [check.fix_of_the_stage]
+    rows |= {fix: f"off ({reason})" if reason else f"on ({effects[fix]})" for fix, reason in reasons.items()}
+    return rows, not any(reasons[fix] for fix in needed)
+
+
+def _why_absent(fix: str, route: Route) -> str | None:
+    if route is Route.PATCHES and not activation.tree_has(_FIXES[fix][1]):
+        return "this DeepSpeed carries only part of the patch series; apply the rest"
+    return seams.left_out().get(fix)
+
+
+def _find_route() -> tuple[Route, str | None]:
+    """The route that an unchanged training script would get, and the reason if that is stock."""
+    try:
+        if switched_off():
+            return Route.STOCK, "switched off by DS_OVERLAY"
+        with contextlib.suppress(ImportError):  # activate() words this failure
+            import deepspeed  # noqa: F401
+        hooked = bool(seams.installed())
+        activation.activate()
+    except (UnsupportedDeepSpeedError, ValueError) as error:
+        return Route.STOCK, str(error)
+    route = activation.current_route()
+    if route is Route.OVERLAY and not hooked:
+        return Route.STOCK, "Python didn't read deepspeed_overlay.pth; call deepspeed_overlay.enable() in the script"
+    return route, None

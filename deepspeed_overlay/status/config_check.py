@@ -1,0 +1,74 @@
+"""Asks the engine's own rules what a config would get, with no job."""
+
+import types
+from typing import Any
+
+from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.engine import DeepSpeedEngine
+
+from ..compare import CompareError, one_line
+from ..compare.config_file import Launch
+from ..compat.obstacles import obstacles
+from ..fixes.common.coverage import NO_STAGE, ONE_RANK, overlap_setting, settings_in_the_way
+
+CAVEAT = "A model can stand in the way too; DS_OVERLAY=require stops a job that loses a fix."
+
+_STAGES = {"reduce_ring": (1, 2), "event_release": (3,)}
+_NEED_THE_RANKS = ("train_batch_size", "gradient_accumulation_steps", "elasticity")
+
+
+class _EngineToBe:
+    """Has an engine's methods, and of its state only what a config decides."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        self.basic_optimizer = type(str(config.optimizer_name), (), {})()  # the rules go by its name
+        self.zenflow = getattr(config.zero_config, "zenflow", None) is not None
+        self.sequence_parallel_size = config._param_dict.get("sequence_parallel_size", 1)
+
+    def __getattr__(self, name: str) -> Any:
+        return types.MethodType(getattr(DeepSpeedEngine, name), self)
+
+
+class ConfigCheck:
+    def __init__(self, launch: Launch) -> None:
+        zero = launch.config.get("zero_optimization")
+        if isinstance(zero, dict) and zero.get("stage") == "auto":
+            raise CompareError('the stage is "auto". Give the accelerate file that fills it in, or a number')
+        try:
+            self._engine = _EngineToBe(DeepSpeedConfig(_concrete(launch.config)))
+            self._engine.get_data_types()
+        except Exception as error:  # it asserts, and pydantic raises its own
+            raise CompareError(f"DeepSpeed refuses the config: {one_line(error)}") from error
+        self._ranks = launch.ranks
+        self.stage = int(self._engine.zero_optimization_stage())
+        self.fix_of_the_stage = "event_release" if self.stage == 3 else "reduce_ring"
+
+    def why_off(self, fix: str) -> str | None:
+        if fix in _STAGES and not self.stage:
+            return f"because of {NO_STAGE}"
+        if fix in _STAGES and self.stage not in _STAGES[fix]:
+            return f"it is for stage {' and '.join(map(str, _STAGES[fix]))}, and this is stage {self.stage}"
+        reasons = [*settings_in_the_way(self._engine, fix), *obstacles(self._engine, None, fix)]
+        if fix == "event_release" and self._ranks == 1:
+            reasons.append(ONE_RANK)
+        return f"because of {'; '.join(reasons)}" if reasons else None
+
+    def lesser_effect_of_the_ring(self) -> str | None:
+        if overlap_setting(self._engine) is False:
+            return "ZeRO-1/2: half the bytes, but backward waits for them because of overlap_comm=false"
+        return None
+
+
+def _concrete(config: dict[str, Any]) -> dict[str, Any]:
+    """An "auto" is left to DeepSpeed's default, but for bf16, which is what most stacks choose."""
+    concrete = {key: value for key, value in _without_auto(config).items() if key not in _NEED_THE_RANKS}
+    if (config.get("bf16") or {}).get("enabled") == "auto" and not (concrete.get("fp16") or {}).get("enabled"):
+        concrete["bf16"]["enabled"] = True
+    return {**concrete, "train_micro_batch_size_per_gpu": 1}
+
+
+def _without_auto(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_auto(inner) for key, inner in value.items() if inner != "auto"}
