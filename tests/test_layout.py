@@ -40,7 +40,7 @@ def test_a_fix_imports_only_itself_and_what_is_common(fix):
     assert own_imports(f"fixes/{fix}", outside=[f"fixes.{fix}", "fixes.common"]) == []
 
 
-@pytest.mark.parametrize("folder", ["runtime", "compat"])
+@pytest.mark.parametrize("folder", ["runtime", "compat", "observe"])
 def test_nothing_that_trains_imports_a_command(folder):
     assert own_imports(folder, outside=["fixes", "seams", "compat", folder]) == []
 

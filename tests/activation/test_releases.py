@@ -117,6 +117,8 @@ def test_a_fork_or_a_later_release(tmp_path, fix, file, function, version):
     assert (rows["status"], rows["trained"]) == ("status 1", "trained True")
     (logged,) = [line for line in run.stdout.splitlines() if "keeps its stock behaviour" in line]
     assert f"{fix} is off" in logged and f"{function} in runtime/zero/{file}" in logged
+    run = python("-c", HOOK + TRAIN, first_on_path=tmp_path, LOCAL_RANK="0", RANK="0", DS_OVERLAY="require")
+    assert f"DS_OVERLAY=require, but {fix} would be off" in run.stderr and "trained" not in run.stdout
 
 
 @pytest.mark.parametrize(("version", "upgrade"), [("0.12.6", "0.15.4"), ("0.16.1+abc", "0.16.4"), ("9.0.0", None)])
@@ -124,3 +126,10 @@ def test_a_build_that_no_fix_fits_is_told_the_nearest_upgrade(tmp_path, version,
     run = python("-c", HOOK + "import deepspeed", first_on_path=other_release(tmp_path, version))
     assert run.returncode == 0 and f"found DeepSpeed {version}" in run.stderr
     assert f"pip install deepspeed=={upgrade}" in run.stderr if upgrade else "upgrade" not in run.stderr
+
+
+def test_such_a_build_is_an_error_where_the_fixes_are_required(tmp_path):
+    run = python(
+        "-c", HOOK + "import deepspeed", first_on_path=other_release(tmp_path, "0.12.6"), DS_OVERLAY="require"
+    )
+    assert run.returncode == 1 and "DS_OVERLAY=require, but" in run.stderr and "deepspeed==0.15.4" in run.stderr

@@ -1,6 +1,7 @@
 """compare.sh as the user runs it."""
 
 import codecs
+import json
 import os
 import re
 import subprocess
@@ -41,12 +42,29 @@ def test_trains_the_users_model_with_the_users_config(folder, tmp_path):
     assert not list(tmp_path.glob("compare-*"))
 
 
+def test_the_shape_of_the_job_and_json(folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    shape = ["--sequence-length", "8", "--batch-size", "3", "--accumulation", "2", "--checkpointing", "--lora", "4"]
+    assert cli.main(["--model", "my model", *shape, "--steps", "4", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["job"]["config"]["train_batch_size"] == 2 * 3 * 2
+    stock, fixed = (result["runs"][name]["losses_by_rank"] for name in ("stock", "fixes"))
+    assert stock == fixed and [len(losses) for losses in fixed] == [8, 8]
+    assert fixed[0][:2] != fixed[0][-2:], "the adapters learned nothing"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--ranks", "1"], "at least 2"),
         (["--ranks", "two"], "--ranks"),
         (["--ranks", "1000"], "at most"),
+        (["--steps", "0"], "from 1 up"),
+        (["--model", "my model", "--sequence-length", "33"], "32"),
+        (["--timeout", "5"], "is for a launch command"),
+        (["torchrun", "train.py"], "goes after --"),
+        (["--"], "no command"),
+        (["--lora", "--", "true"], "--lora is for the built-in job"),
         (["--config", "missing.json"], "can't read the config missing.json"),
         (["--config", "t5"], "can't read the config t5"),
         (["--model", "./missing"], "not a folder"),

@@ -45,6 +45,23 @@ def test_verdict(ranks, config, last_loss, agree, text):
     assert text in verdict.text
 
 
+@pytest.mark.parametrize(
+    ("again", "fixed", "agree", "text"),
+    [
+        (4.0, 4.0, True, "bit for bit (all"),
+        (4.0, 4.00001, False, "though stock repeats its own"),
+        (4.1, 4.0, None, "isn't repeatable"),
+        (4.1, 4.2, None, "isn't repeatable"),
+        (math.nan, 4.0, None, "isn't repeatable"),
+        (4.00001, 4.00002, True, "within rounding, and the job isn't repeatable"),
+        (4.00001, 4.1, False, "DIFFERENT, beyond rounding"),
+    ],
+)
+def test_stock_is_compared_with_itself_first(again, fixed, agree, text):
+    verdict = compare_losses(make_job(), make_run(), make_run(last_loss=fixed), make_run(last_loss=again))
+    assert verdict.agree is agree and text in verdict.text
+
+
 def test_figures_are_the_worst_ranks():
     runs = make_job(cards=2), make_run(), make_run(peak=600e6, seconds=0.25)
     assert row("Peak memory", *runs).startswith("1,000 MB 600 MB -40%")

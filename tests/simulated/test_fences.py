@@ -191,6 +191,11 @@ class TestFences(DistributedTest):
             micro_step(engine)
             engine.optimizer.overlapping_partition_gradients_reduce_epilogue()
 
+    def test_zero3_overflow_check_of_a_weight_with_no_gradient(self):
+        config = make_config(3, gradient_accumulation_steps=1, fp16={"enabled": True, "loss_scale": 8})
+        with simulate():
+            train(config, {**SMALL, "skipped": [1]}, 1, expect_fix=True)
+
     def test_zero3_gradient_partition_that_comes_and_goes(self):
         with simulate() as device, engine_for(make_config(3, gradient_accumulation_steps=1), SMALL) as engine:
             optimizer = engine.optimizer

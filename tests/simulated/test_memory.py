@@ -59,6 +59,12 @@ class TestZero3(DistributedTest):
         assert worst_peak(ZERO3, model, count=2) <= whole / 4
         assert worst_peak(on_stock(ZERO3, overlap_comm=False), model, count=1) >= whole
 
+    def test_a_secondary_shard_holds_no_graph(self):
+        with simulate(), engine_for(make_config(3, {"zero_hpz_partition_size": 2})) as engine:
+            engine(batches(1)[0])
+            shards = [param.ds_secondary_tensor for param in engine.module.parameters()]
+            assert {shard.requires_grad for shard in shards if shard is not None} == {False}
+
     def test_leaving_the_trace_keeps_the_bound(self):
         assert worst_peak(ZERO3, wide(8), change_the_order, 5) <= worst_peak(ZERO3, wide(8))
 

@@ -9,7 +9,7 @@ from harness import DistributedTest
 from harness.faults import race_prone
 from harness.models import WIDTH, Block, Stack
 from harness.scenarios import Routed, with_block
-from harness.training import batches, engine_for, make_config
+from harness.training import assert_same, batches, engine_for, make_config, on_stock, train
 from harness.variants import OFFLOAD, UNEVEN
 
 KINDS = {
@@ -139,7 +139,18 @@ def halve_weights(model, plain):
 SETTERS = {setter.__name__: setter for setter in (halve_gradients, halve_gradients_together, halve_weights)}
 
 
+def past_the_engine(engine, batch):
+    loss = engine.module(batch)
+    engine.backward(loss / engine.gradient_accumulation_steps(), scale_wrt_gas=False)
+    return loss
+
+
 class TestStockFaults(DistributedTest):
+    @pytest.mark.parametrize("stage", [1, 2, 3])
+    def test_a_model_that_is_called_past_its_engine(self, stage):
+        config = make_config(stage)
+        assert_same(train(config, micro_step=past_the_engine), train(on_stock(config)))
+
     @pytest.mark.parametrize("passes", BACKWARDS)
     @pytest.mark.parametrize("kind", KINDS)
     def test_backwards_and_forwards_in_any_pairing(self, kind, passes):

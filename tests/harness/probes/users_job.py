@@ -1,0 +1,39 @@
+"""A training script that knows nothing of us. It runs on two CPU ranks, outside the checkout too."""
+
+import argparse
+import os
+import time
+from pathlib import Path
+
+os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
+
+import deepspeed
+import torch
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--stage", type=int, default=2)
+parser.add_argument("--steps", type=int, default=1000)
+parser.add_argument("--unseeded", action="store_true")
+parser.add_argument("--hang-after", type=int)
+parser.add_argument("--save", type=Path)
+args, _ = parser.parse_known_args()
+
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # takes minutes to compile
+deepspeed.init_distributed("gloo")
+torch.manual_seed(time.time_ns() if args.unseeded else 0)
+model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(4)))
+config = {
+    "train_micro_batch_size_per_gpu": 4,
+    "gradient_accumulation_steps": 2,
+    "zero_allow_untested_optimizer": True,
+    "zero_optimization": {"stage": args.stage, "stage3_param_persistence_threshold": 0},
+}
+engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1), config=config)
+data = torch.Generator().manual_seed(engine.global_rank)
+while engine.global_steps < args.steps:
+    if engine.global_steps == args.hang_after:
+        time.sleep(600)
+    engine.backward(engine(torch.randn(4, 32, generator=data)).square().mean())
+    engine.step()
+if args.save:
+    args.save.write_text(str(engine.global_steps))
