@@ -60,7 +60,10 @@ class TestZero3(DistributedTest):
         assert worst_peak(on_stock(ZERO3, overlap_comm=False), model, count=1) >= whole
 
     def test_a_secondary_shard_holds_no_graph(self):
-        with simulate(), engine_for(make_config(3, {"zero_hpz_partition_size": 2})) as engine:
+        config = make_config(3, {"zero_hpz_partition_size": 2}, gradient_accumulation_steps=1)
+        with simulate(), engine_for(config) as engine:
+            forward_backward(engine, batches(1)[0])
+            engine.step()  # drops those that DeepSpeed cut at the start
             engine(batches(1)[0])
             shards = [param.ds_secondary_tensor for param in engine.module.parameters()]
             assert {shard.requires_grad for shard in shards if shard is not None} == {False}
