@@ -103,6 +103,10 @@ class Run:
         return max(result.peak_bytes or 0 for result in self.results)
 
     @property
+    def skipped_steps(self) -> int:
+        return max(result.skipped_steps for result in self.results)
+
+    @property
     def step_times(self) -> Sequence[float]:
         """Of the slowest rank. Empty if no step was timed."""
         slowest = max(self.results, key=lambda result: result.step_seconds)

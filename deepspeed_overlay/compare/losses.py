@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from .job import AnyJob, Run
 
+_NOISE_VARIES_BY = 3  # from one pair of runs to the next
+
 
 class Verdict(NamedTuple):
     agree: bool | None  # None if it can't be told
@@ -19,13 +21,24 @@ def compare_losses(job: AnyJob, stock: Run, fixed: Run, again: Run | None = None
     for losses, where in ((expected, "on stock DeepSpeed"), (actual, "with the fixes")):
         if not all(map(math.isfinite, losses)):
             return Verdict(False, f"NOT COMPARABLE: a loss is not finite {where}")
+    if (skipped := stock.skipped_steps) != fixed.skipped_steps and skipped == (again or stock).skipped_steps:
+        counts = f"{skipped} updates on stock, and {fixed.skipped_steps} with the fixes"
+        return Verdict(False, f"DIFFERENT: fp16 overflow skipped {counts}")
+    verdict = _judge(job, stock, fixed, again)
+    if verdict.agree and job.steps - skipped < 2:
+        return Verdict(None, "CAN'T BE TOLD: it takes two updates for a loss to show one. Raise --steps")
+    return verdict
+
+
+def _judge(job: AnyJob, stock: Run, fixed: Run, again: Run | None) -> Verdict:
+    expected = _losses(stock)
     largest, rounding = difference(stock, fixed), _rounding(job) * max(map(abs, expected))
     if noise := difference(stock, again or stock):
         both = f"Stock differs from itself by up to {noise:.1e}, and the fixes from stock by {largest:.1e}"
-        if noise > rounding:
-            return Verdict(None, f"CAN'T BE TOLD: the job isn't repeatable. {both}. Seed it, and let no run resume")
-        if largest <= rounding:
+        if max(noise, largest) <= rounding:
             return Verdict(True, f"equal within rounding, and the job isn't repeatable bit for bit. {both}")
+        if noise > rounding or largest <= _NOISE_VARIES_BY * noise:
+            return Verdict(None, f"CAN'T BE TOLD: the job isn't repeatable. {both}. Seed it, and let no run resume")
         return Verdict(False, f"DIFFERENT, beyond rounding. {both}")
     if largest == 0:
         return Verdict(True, f"equal bit for bit (all {len(expected)}, on {job.ranks} ranks)")

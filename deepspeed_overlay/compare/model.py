@@ -41,16 +41,15 @@ def find_model(source: str | None, sequence_length: int | None = None, needs_pef
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"{config.model_type} is not a causal language model")
+        text = config.get_text_config()
+        positions = getattr(text, "max_position_embeddings", None) or length
+        if (sequence_length or 0) > positions:
+            raise ValueError(f"it takes at most {positions} tokens, and --sequence-length is {sequence_length}")
         if pretrained:
             transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto", trust_remote_code=False)
-        text = config.get_text_config()
-        positions = getattr(text, "max_position_embeddings", None) or 0
-        model = Model(source, pretrained, text.hidden_size, text.vocab_size, min(length, positions or length))
+        return Model(source, pretrained, text.hidden_size, text.vocab_size, min(length, positions))
     except Exception as error:  # the hub client, the file formats and each architecture raise their own
         raise CompareError(f"can't load the model {source}: {one_line(error)}") from error
-    if sequence_length not in (None, model.sequence_length):
-        raise CompareError(f"--sequence-length can be at most {positions} for {source}; got {sequence_length}")
-    return model
 
 
 def build_model(model: Model, dtype: Any) -> Any:

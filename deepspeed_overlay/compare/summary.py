@@ -37,7 +37,7 @@ def _run(run: Run, is_timed: bool) -> dict[str, Any]:
         "step_ms": {"median": statistics.median(times), "min": min(times), "max": max(times)} if is_timed else None,
         "peak_bytes": run.peak_bytes or None,
         "losses_by_rank": [list(map(_number, result.losses)) for result in run.results],
-        "skipped_steps": max(result.skipped_steps for result in run.results),
+        "skipped_steps": run.skipped_steps,
     }
 
 

@@ -42,7 +42,7 @@ def _rows(job: AnyJob, runs: Sequence[Run], verdict: Verdict) -> Iterator[tuple[
     yield "Peak memory", _memory(job, runs)
     yield from _step_time(job, runs)
     yield "Losses", verdict.text
-    if skipped := max(result.skipped_steps for result in stock.results):
+    if skipped := stock.skipped_steps:
         yield "", f"fp16 overflow skipped {skipped} of the {job.steps} updates, and the losses say nothing about those"
     for index, line in enumerate(fixed.fixes or [_why_no_fix(job)]):
         yield "" if index else "Fix", line

@@ -23,11 +23,12 @@ from deepspeed.accelerator import get_accelerator
 from ..fixes.common.memory import device_bytes, peak_bytes
 from ..fixes.common.settings import BLOCK, switched_off
 from . import RECORD_VARIABLE, WARM_UP_STEPS
-from .steps import Observer
+from .steps import Observer, wrap
 
 _FIRST_TRACED = WARM_UP_STEPS + 2  # the step between lets the profiler warm up, and the ranks fall in step again
 _LAST_TRACED = _FIRST_TRACED + 1
 _MOST_ALLOCATIONS = 500_000  # the latest are kept
+_SCRIPT_PROFILES = "the script runs a profiler of its own"
 
 
 class Recorder(Observer):
@@ -37,6 +38,8 @@ class Recorder(Observer):
         self._records_memory = False
         self._profile: Any = None
         self._steps = self._peak = 0
+        self._is_starting = self._script_profiles = False
+        wrap(torch.autograd.profiler.profile, "_prepare_trace", self._give_way)
 
     def engine_begins(self) -> None:
         if self._stem:
@@ -52,8 +55,10 @@ class Recorder(Observer):
                 )
                 self._records_memory = True
 
-    def step_ends(self, engine: Any, number: int) -> None:
-        self._steps = number
+    def step_ends(self, engine: Any, overflowed: bool) -> None:
+        if overflowed:  # such a step lacks the update, and at first the optimizer's state
+            return
+        self._steps = number = self._steps + 1
         if number > _LAST_TRACED:
             return
         self._peak = max(self._peak, peak_bytes())
@@ -76,11 +81,26 @@ class Recorder(Observer):
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise OSError(f"{RECORD_VARIABLE}={self._folder} can't be written: {error.strerror}") from None
 
+    def _give_way(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A second profiler would raise in the script, or crash it."""
+        if not self._is_starting:
+            self._script_profiles = True
+            profile, self._profile = self._profile, None
+            if profile is not None:
+                with self._or_say("the trace"):
+                    profile.stop()
+                    raise RuntimeError(_SCRIPT_PROFILES)
+        return prepare(*args, **kwargs)
+
     def _prepare_trace(self) -> None:
-        if torch.autograd._profiler_enabled():
-            raise RuntimeError("the script is running a profiler of its own")
+        if self._script_profiles or torch.autograd._profiler_enabled():
+            raise RuntimeError(_SCRIPT_PROFILES)
         profile = torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1))
-        profile.start()
+        self._is_starting = True
+        try:
+            profile.start()
+        finally:
+            self._is_starting = False
         self._profile = profile
 
     def _facts(self, engine: Any) -> dict[str, int]:

@@ -20,8 +20,8 @@ class Observer:
     def backward_begins(self, loss: Any) -> None:
         pass
 
-    def step_ends(self, engine: Any, number: int) -> None:
-        """Only of the first engine that makes a step. They count from 1, in a resumed job too."""
+    def step_ends(self, engine: Any, overflowed: bool) -> None:
+        """Only of the first engine that makes a step."""
 
 
 _observers: list[Observer] = []
@@ -29,6 +29,10 @@ _observers: list[Observer] = []
 
 def observe_if_asked() -> None:
     """DeepSpeed must be importable."""
+    if not (os.environ.get(RECORD_VARIABLE) or os.environ.get(TRIAL_VARIABLE)):
+        return
+    import deepspeed  # noqa: F401 (first, since the hook calls this function as that import ends)
+
     if _observers:
         return
     if folder := os.environ.get(RECORD_VARIABLE):
@@ -39,26 +43,24 @@ def observe_if_asked() -> None:
         from .trial import Trial
 
         _observers.append(Trial(Path(folder), int(os.environ[TRIAL_STEPS_VARIABLE])))
-    if _observers:
-        _Steps(_observers).install()
+    _Steps(_observers).install()
 
 
 class _Steps:
     def __init__(self, observers: Sequence[Observer]) -> None:
         self._observers = observers
         self._leader: weakref.ref[Any] | None = None
-        self._count = 0
         self._in_backward = False
 
     def install(self) -> None:
         import torch
         from deepspeed.runtime.engine import DeepSpeedEngine
 
-        _wrap(DeepSpeedEngine, "_configure_distributed_model", self._begin)
-        _wrap(DeepSpeedEngine, "__init__", self._initialize)
-        _wrap(DeepSpeedEngine, "_take_model_step", self._update)
-        _wrap(DeepSpeedEngine, "backward", self._engine_backward)
-        _wrap(torch.Tensor, "backward", self._backward)
+        wrap(DeepSpeedEngine, "_configure_distributed_model", self._begin)
+        wrap(DeepSpeedEngine, "__init__", self._initialize)
+        wrap(DeepSpeedEngine, "_take_model_step", self._update)
+        wrap(DeepSpeedEngine, "backward", self._engine_backward)
+        wrap(torch.Tensor, "backward", self._backward)
 
     def _begin(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         for observer in self._observers:
@@ -86,15 +88,16 @@ class _Steps:
             self._in_backward = False
 
     def _update(self, stock: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+        skipped = engine.skipped_steps
         stock(engine, *args, **kwargs)
+        overflowed = engine.skipped_steps != skipped
         if self._leader is None or self._leader() is None:
             self._leader = weakref.ref(engine)
         if self._leader() is engine:
-            self._count += 1
             for observer in self._observers:
-                observer.step_ends(engine, self._count)
+                observer.step_ends(engine, overflowed)
 
 
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     stock = getattr(owner, name)
     setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs)))

@@ -27,6 +27,7 @@ class Trial(Observer):
         self._steps = steps
         self._meter: Meter | None = None
         self._has_begun = False
+        self._made = self._skipped = 0
 
     def engine_is_ready(self, engine: Any) -> None:
         if not self._has_begun:
@@ -38,13 +39,14 @@ class Trial(Observer):
             self._has_begun = True
             self._meter.add_loss(loss)
 
-    def step_ends(self, engine: Any, number: int) -> None:
+    def step_ends(self, engine: Any, overflowed: bool) -> None:
         assert self._meter is not None
         self._has_begun = True
         self._meter.end_step()
-        self._hand_in("progress", number)
-        if number == self._steps:
-            self._finish(engine, {**self._meter.results(), "skipped_steps": engine.skipped_steps})
+        self._made, self._skipped = self._made + 1, self._skipped + overflowed
+        self._hand_in("progress", self._made)
+        if self._made == self._steps:
+            self._finish(engine, {**self._meter.results(), "skipped_steps": self._skipped})
 
     def _finish(self, engine: Any, results: dict[str, Any]) -> NoReturn:
         """None of the script's code runs after this. It would save a model that has barely begun to train."""

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import enum
 import gzip
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ ADVICE = {Kind.TRACE: HOW_TO_TRACE, Kind.SNAPSHOT: HOW_TO_SNAPSHOT}
 
 _HEAD_BYTES = 2**20
 _GZIP_RATIO = 10  # both kinds shrink at least this much
+_RECORDERS_NAME = re.compile(r"(?P<run>(stock-)?\d{8}-\d{6})-rank(?P<rank>\d+)\.")
 _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile)
 
 
@@ -60,7 +62,19 @@ def find_recordings(paths: Sequence[Path]) -> dict[Kind, list[Path]]:
     for path, kind in found.items():
         if path.stat().st_size * (_GZIP_RATIO if _is_gzipped(path) else 1) > LIMIT_BYTES[kind]:
             raise _too_large(path, kind)
+    _refuse_several_runs(list(found))
     return {kind: [path for path in found if found[path] is kind] for kind in Kind}
+
+
+def _refuse_several_runs(paths: Sequence[Path]) -> None:
+    """Or the time might come from one, and the memory from another."""
+    runs: dict[str, str] = {}
+    for name in filter(None, (_RECORDERS_NAME.match(path.name) for path in paths)):
+        if (other := runs.setdefault(name["rank"], name["run"])) != name["run"]:
+            raise ReportError(
+                f"These recordings are of several runs, such as {other} and {name['run']}. "
+                "Name the files of one. To compare two, give the other's after --baseline."
+            )
 
 
 @contextlib.contextmanager

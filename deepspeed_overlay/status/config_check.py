@@ -24,7 +24,7 @@ class _EngineToBe:
         self._config = config
         self.basic_optimizer = type(str(config.optimizer_name), (), {})()  # the rules go by its name
         self.zenflow = getattr(config.zero_config, "zenflow", None) is not None
-        self.sequence_parallel_size = config._param_dict.get("sequence_parallel_size", 1)
+        self.sequence_parallel_size = config._param_dict.get("sequence_parallel_size") or 1
 
     def __getattr__(self, name: str) -> Any:
         return types.MethodType(getattr(DeepSpeedEngine, name), self)
@@ -63,12 +63,15 @@ class ConfigCheck:
 def _concrete(config: dict[str, Any]) -> dict[str, Any]:
     """An "auto" is left to DeepSpeed's default, but for bf16, which is what most stacks choose."""
     concrete = {key: value for key, value in _without_auto(config).items() if key not in _NEED_THE_RANKS}
-    if (config.get("bf16") or {}).get("enabled") == "auto" and not (concrete.get("fp16") or {}).get("enabled"):
-        concrete["bf16"]["enabled"] = True
+    for name in ("bf16", "bfloat16"):
+        if (config.get(name) or {}).get("enabled") == "auto" and not (concrete.get("fp16") or {}).get("enabled"):
+            concrete[name] = {**concrete.get(name, {}), "enabled": True}
     return {**concrete, "train_micro_batch_size_per_gpu": 1}
 
 
 def _without_auto(value: Any) -> Any:
+    """A block that has nothing else goes too, since DeepSpeed would miss its keys."""
     if not isinstance(value, dict):
         return value
-    return {key: _without_auto(inner) for key, inner in value.items() if inner != "auto"}
+    kept = {key: _without_auto(inner) for key, inner in value.items() if inner != "auto"}
+    return {key: inner for key, inner in kept.items() if inner != {} or value[key] == {}}

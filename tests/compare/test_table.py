@@ -54,6 +54,7 @@ def test_verdict(ranks, config, last_loss, agree, text):
         (4.1, 4.2, None, "isn't repeatable"),
         (math.nan, 4.0, None, "isn't repeatable"),
         (4.00001, 4.00002, True, "within rounding, and the job isn't repeatable"),
+        (4.0004, 4.0006, None, "isn't repeatable"),
         (4.00001, 4.1, False, "DIFFERENT, beyond rounding"),
     ],
 )
@@ -79,6 +80,11 @@ def test_says_what_it_cannot_measure(label, cards, peak):
 def test_names_the_fix_or_why_there_is_none():
     assert row("Fix", make_job(), make_run(), make_run(fixes=["ZeRO-3 this is on"])) == "ZeRO-3 this is on"
     assert "no ZeRO stage" in row("Fix", make_job(stage=0), make_run(), make_run())
+
+
+@pytest.mark.parametrize(("on_stock", "fixed", "agree"), [(4, 4, True), (5, 5, None), (0, 1, False), (1, 0, False)])
+def test_equal_losses_count_only_after_the_same_updates(on_stock, fixed, agree):
+    assert compare_losses(make_job(), make_run(skipped=on_stock), make_run(skipped=fixed)).agree is agree
 
 
 def test_owns_up_to_skipped_updates():

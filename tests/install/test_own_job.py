@@ -137,6 +137,17 @@ class TestRecord:
             assert sum(event["name"] == "Optimizer.step#SGD.step" for event in trace["traceEvents"]) == 2
         assert "has no GPU activity" in user.run(user.program, "report", "my traces/new").stderr
 
+    @pytest.mark.parametrize("after", [2, 4])
+    def test_the_scripts_own_profiler_goes_first(self, user, after):
+        finished = user.run(*user.launch("--steps=9", f"--profile-after={after}"), DS_OVERLAY_RECORD="traces")
+        assert len(re.findall(r"events: [1-9]", output_of(finished))) == 2
+        assert finished.stderr.count("a profiler of its own") == 2 and os.listdir(user.folder / "traces") == []
+
+    def test_on_stock_in_a_script_that_calls_enable(self, user):
+        script = "import deepspeed_overlay as ours, torch; ours.enable(); print(torch.Tensor.backward.__wrapped__)"
+        python = user.environment.folder / "bin/python"
+        assert "backward" in output_of(user.run(python, "-c", script, DS_OVERLAY="0", DS_OVERLAY_RECORD="traces"))
+
     def test_a_folder_that_cant_be_written(self, user):
         finished = user.run(*user.launch("--save=saved"), DS_OVERLAY_RECORD="train.py/traces")
         assert finished.returncode and "train.py/traces can't be written" in finished.stderr

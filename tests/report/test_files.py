@@ -7,7 +7,7 @@ import os
 import pickle
 
 import pytest
-from harness.constructed import Timeline, write_snapshot
+from harness.constructed import Timeline, stalled, write_snapshot
 
 from deepspeed_overlay.report import files
 
@@ -107,3 +107,11 @@ def test_the_shortest_recordings_can_be_drawn(report, tmp_path):
     write_snapshot(tmp_path / "s", [(0, "alloc", 1, 1, [])])
     report(tmp_path, "--plot", tmp_path / "p.png")
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_folder_with_two_recorded_runs(report, refusal, tmp_path):
+    for rank, second in enumerate((10, 11)):
+        stalled(Timeline(rank, 2)).write(tmp_path / f"stock-20260101-1200{second}-rank{rank}.trace.json")
+    assert "Forecast" in report(tmp_path)
+    write_snapshot(tmp_path / "20260101-130000-rank1.memory.pickle", [])
+    assert "of several runs" in refusal(tmp_path)

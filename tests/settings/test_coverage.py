@@ -83,6 +83,8 @@ TRAINER = (ROOT / "tests/data/trainer_zero3.json").read_text()
         ("a.json", TRAINER.encode("utf-16"), 0, "event_release on"),
         ("a.hjson", "# ours\nzero_optimization: {stage: 2, overlap_comm: false,}", 0, "because of overlap_comm=false"),
         ("a.json", '{"zero_optimization": {"stage": 3, "zero_quantized_gradients": true}}', 1, "quantized gradients"),
+        ("a.json", '{"zero_optimization": {"stage": 3}, "amp": {"enabled": "auto"}}', 0, "event_release on"),
+        ("a.json", json.dumps({**make_config(1, **FP32_SUMS), "bf16": {"enabled": "auto"}}), 1, "fp32 with bf16"),
         ("a.json", '{"train_batch_size": 8}', 1, "no ZeRO stage"),
         ("a.yaml", ACCELERATE + "zero_stage: 2", 0, "reduce_ring on"),
         ("a.yaml", ACCELERATE + "zero_stage: 3\n  offload_param_device: nvme", 1, "off (because of NVMe offload"),

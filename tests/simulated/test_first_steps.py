@@ -4,9 +4,10 @@ import time
 from unittest import mock
 
 import pytest
+import torch
 from harness import DistributedTest
 from harness.subject import mechanism
-from harness.training import batches, engine_for, forward_backward, make_config
+from harness.training import batches, engine_for, forward_backward, local_weights, make_config, on_stock
 from simulator import simulate
 from simulator.timeline import Event
 
@@ -16,7 +17,7 @@ Cause, Remedy = wait_clock.Cause, first_steps.Remedy
 
 def lines_of(config, steps=8):
     with mock.patch.object(first_steps, "report") as report, engine_for(config) as engine:
-        for batch in batches(steps * engine.gradient_accumulation_steps()):
+        for batch in batches(steps * engine.gradient_accumulation_steps(), engine.get_data_types()[0]):
             forward_backward(engine, batch)
             engine.step()
         return [call.args[1] for call in report.call_args_list], engine.global_rank
@@ -30,6 +31,30 @@ class TestTheLine(DistributedTest):
         with simulate("early"):
             lines, rank = lines_of(make_config(stage))
         assert len(lines) == (rank == 0) and all("waiting on communication. Memory peaked" in line for line in lines)
+
+    def test_waits_until_fp16_stops_overflowing(self):
+        assert lines_of(make_config(2, fp16={"enabled": True, "initial_scale_power": 40}))[0] == []
+
+    def test_marks_nothing_while_a_graph_is_captured(self):
+        with (
+            mock.patch.object(first_steps, "is_capturing", lambda: True),
+            mock.patch.object(first_steps, "WaitClock") as clock,
+        ):
+            assert lines_of(make_config(2))[0] == [] and not clock.called
+
+    @pytest.mark.parametrize("stage", [1, 2])
+    def test_a_compiled_step_trains_past_it(self, stage):
+        def weights(config, prepare):
+            with engine_for(config) as engine:
+                step = prepare(engine.step)
+                for batch in batches(12):
+                    forward_backward(engine, batch)
+                    step()
+                return local_weights(engine)
+
+        compiled = weights(make_config(stage), torch.compile(backend="eager"))
+        torch.compiler.reset()
+        assert compiled.equal(weights(on_stock(make_config(stage)), lambda step: step))
 
     @pytest.mark.parametrize("stage", [1, 2, 3])
     def test_makes_nothing_wait(self, stage):

@@ -11,6 +11,7 @@ from deepspeed import comm as dist
 
 from .engine_log import report
 from .memory import device_bytes, peak_bytes
+from .streams import is_capturing
 from .wait_clock import Cause, WaitClock, a_clock_is_running
 
 _STEPS_TO_SETTLE = 3  # by then ZeRO-3 has its plan, and has filled its memory budget
@@ -31,9 +32,10 @@ def watch_first_steps(engine: Any, remedies: Sequence[Remedy]) -> None:
 
 def note_forward(engine: Any) -> None:
     """Call as the engine's forward begins."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or (watch := vars(engine).get("_first_steps")) is None or is_capturing():
         return
-    if (watch := vars(engine).get("_first_steps")) is not None and (line := watch.at_forward(engine.global_steps)):
+    # Until fp16 stops overflowing, the optimizer has no state, and the peak would be too low.
+    if line := watch.at_forward(engine.global_steps - engine.skipped_steps):
         engine._first_steps = None
         report(engine, line)
 

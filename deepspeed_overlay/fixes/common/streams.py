@@ -51,6 +51,12 @@ def current_stream() -> Stream:
     return _streams[key]
 
 
+def is_capturing() -> bool:
+    """Whether the current stream's work goes into a CUDA graph, where an event can't be timed or asked."""
+    is_cuda = get_accelerator().device_name() == "cuda"
+    return is_cuda and torch.cuda.is_current_stream_capturing()  # the accelerator can't tell #ignore-cuda
+
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 

@@ -15,9 +15,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import torch
 from deepspeed.accelerator import get_accelerator
 
-from .streams import current_stream
+from .streams import current_stream, is_capturing
 
 _MOST_WAITS = 100_000  # in case the step never ends
 
@@ -57,7 +58,7 @@ class WaitClock:
 
     def run(self, cause: Cause, function: Callable[[], _Result]) -> _Result:
         is_elsewhere = self._stream is not None and current_stream() != self._stream
-        if is_elsewhere or self._is_waiting or len(self._waits) > _MOST_WAITS:
+        if is_elsewhere or self._is_waiting or len(self._waits) > _MOST_WAITS or is_capturing():
             return function()
         start, self._is_waiting = self._mark(), True
         try:
@@ -90,7 +91,7 @@ def waits_for(cause: Cause) -> Callable[[Callable[_Arguments, _Result]], Callabl
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)
         def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            if not _running or (clock := _running[0]()) is None:
+            if torch.compiler.is_compiling() or not _running or (clock := _running[0]()) is None:
                 return function(*args, **kwargs)
             return clock.run(cause, lambda: function(*args, **kwargs))
 

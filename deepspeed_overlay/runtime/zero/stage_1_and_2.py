@@ -22,7 +22,12 @@ def all_gather_dp_groups(stock: Stock, groups_flat: list[torch.Tensor], **others
     if _stepping and _stepping[-1].bit16_groups_flat is groups_flat:
         _stepping[-1].weight_stream.send()
     else:
-        waits_for(Cause.WEIGHTS)(stock)(groups_flat, **others)
+        _gather_at_once(stock, groups_flat, **others)
+
+
+@waits_for(Cause.WEIGHTS)
+def _gather_at_once(stock: Stock, groups_flat: list[torch.Tensor], **others: Any) -> None:
+    stock(groups_flat, **others)
 
 
 @RING.around(Optimizer, "enter_backward")

@@ -15,6 +15,7 @@ parser.add_argument("--stage", type=int, default=2)
 parser.add_argument("--steps", type=int, default=1000)
 parser.add_argument("--unseeded", action="store_true")
 parser.add_argument("--hang-after", type=int)
+parser.add_argument("--profile-after", type=int)
 parser.add_argument("--save", type=Path)
 args, _ = parser.parse_known_args()
 
@@ -30,10 +31,16 @@ config = {
 }
 engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1), config=config)
 data = torch.Generator().manual_seed(engine.global_rank)
+if args.profile_after is not None:
+    schedule = torch.profiler.schedule(wait=args.profile_after, warmup=1, active=2, repeat=1)
+    profile = torch.profiler.profile(schedule=schedule, on_trace_ready=lambda own: print("events:", len(own.events())))
+    profile.start()
 while engine.global_steps < args.steps:
     if engine.global_steps == args.hang_after:
         time.sleep(600)
     engine.backward(engine(torch.randn(4, 32, generator=data)).square().mean())
     engine.step()
+    if args.profile_after is not None and engine.was_step_applied():
+        profile.step()
 if args.save:
     args.save.write_text(str(engine.global_steps))
