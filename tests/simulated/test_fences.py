@@ -183,7 +183,7 @@ class TestFences(DistributedTest):
             engine.step()
             torch.cat([gradient.view(-1) for gradient in gradients])
             del gradients
-            engine.optimizer.set_gradient_accumulation_boundary(False)
+            mechanism("common.upstream_state").mark_boundary(engine.optimizer, False)
             engine.optimizer.overlapping_partition_gradients_reduce_epilogue()
 
     def test_zero3_backward_that_reaches_no_weight(self):

@@ -44,16 +44,22 @@ class TestTheLine(DistributedTest):
 
     @pytest.mark.parametrize("stage", [1, 2])
     def test_a_compiled_step_trains_past_it(self, stage):
+        def whole_step(engine, batch):
+            forward_backward(engine, batch)
+            engine.step()
+
         def weights(config, prepare):
             with engine_for(config) as engine:
-                step = prepare(engine.step)
+                step = prepare(whole_step)
                 for batch in batches(12):
-                    forward_backward(engine, batch)
-                    step()
+                    step(engine, batch)
                 return local_weights(engine)
 
-        compiled = weights(make_config(stage), torch.compile(backend="eager"))
-        torch.compiler.reset()
+        try:
+            with torch.compiler.set_stance("default"):
+                compiled = weights(make_config(stage), torch.compile(backend="eager"))
+        finally:
+            torch.compiler.reset()
         assert compiled.equal(weights(on_stock(make_config(stage)), lambda step: step))
 
     @pytest.mark.parametrize("stage", [1, 2, 3])
