@@ -42,6 +42,8 @@ def is_at_most(release):
 
 
 def reason_to_skip(name):
+    if Version(torch.__version__) < Version("2.8") and re.search(r"\[(fp16|offload_overflow)", name):
+        return f"torch {torch.__version__}: gloo gets some fp16 sums wrong"
     affected = (rest for first, last, *rest in SKIPS if Version(first or "0") <= RELEASE <= Version(last))
     reasons = (why for pattern, why in affected if re.search(pattern, name))
     return next((f"DeepSpeed {deepspeed.__version__}: {why}" for why in reasons), None)

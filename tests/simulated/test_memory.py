@@ -11,7 +11,7 @@ from harness import DistributedTest
 from harness.models import WIDTH
 from harness.scenarios import change_the_order, fused, lora
 from harness.subject import mechanism
-from harness.training import batches, engine_for, forward_backward, make_config, on_stock
+from harness.training import assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
 from simulator import simulate
 
 HIDDEN = 512
@@ -58,6 +58,18 @@ class TestZero3(DistributedTest):
         whole = 64 * WEIGHT_BYTES
         assert worst_peak(ZERO3, model, count=2) <= whole / 4
         assert worst_peak(on_stock(ZERO3, overlap_comm=False), model, count=1) >= whole
+
+    def test_saved_views_where_torch_shows_them_only_to_a_hook(self):
+        with mock.patch.object(mechanism("common.torch_private"), "SHOWS_SAVED_TENSORS", False):
+            assert worst_peak(ZERO3, wide(32, saves_view=True), count=2) <= 64 * WEIGHT_BYTES / 4
+            for checkpointing in (None, "reentrant", "non_reentrant"):
+                model = {"saves_view": True, "frozen": [1], "checkpointing": checkpointing}
+                assert_same(train(make_config(3), model), train(on_stock(make_config(3)), model))
+            with engine_for(ZERO3, wide(2, saves_view=True)) as engine:
+                loss = engine(batch := batches(1)[0])
+                batch.add_(1)
+                with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                    engine.backward(loss)
 
     def test_a_secondary_shard_holds_no_graph(self):
         config = make_config(3, {"zero_hpz_partition_size": 2}, gradient_accumulation_steps=1)

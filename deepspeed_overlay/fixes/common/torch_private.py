@@ -89,6 +89,10 @@ def saved_tensor_names(node_class: type) -> list[str]:
     return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
 
 
+# Nothing public tells what one of those attributes holds, short of unpacking it.
+SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+
+
 def compiler_in_use() -> bool:
     """The public test says only whether it is tracing at this moment."""
     return bool(getattr(torch._dynamo.convert_frame, "FRAME_COUNTER", True))

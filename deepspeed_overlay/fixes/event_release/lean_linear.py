@@ -44,13 +44,13 @@ class _LeanLinear(torch.autograd.Function):
 
 lean_linear = super(torch.autograd.Function, _LeanLinear).apply
 _Node = torch_private.node_class_of(_LeanLinear)
-_APPLY = vars(torch.autograd.Function)["apply"].__func__
+_APPLY = vars(torch.autograd.Function)["apply"]  # a class method, of Python or of C
 
 
 def apply_linear(function: Any, *args: Any, **kwargs: Any) -> Any:
     """The ``apply`` of DeepSpeed's function. For a scheduled weight it skips the detour that only torch.func needs."""
     if kwargs or not is_scheduled(args[1]) or torch_private.functorch_is_active():
-        return _APPLY(function, *args, **kwargs)
+        return _APPLY.__get__(None, function)(*args, **kwargs)
     x, weight, *bias = args
     usual = weight.dim() == 2 and type(x) is torch.Tensor and x.dim() > 1
     if usual and function.__base__ is torch.autograd.Function and not torch_private.autocast_is_on():

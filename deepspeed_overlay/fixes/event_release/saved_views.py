@@ -5,6 +5,9 @@
 
 Each such view is swapped for its shape and offset, and is cut again from the weight that backward gathers. No storage
 is ever freed under a tensor, so a view that the user holds stays valid.
+
+Before 2.10, torch shows a saved tensor only to a hook, which then stays. There the other tensors of those nodes
+get a hook too, which keeps them as they are.
 """
 
 import contextlib
@@ -25,17 +28,23 @@ class _View(NamedTuple):
     offset: int
 
 
+class _Whole(NamedTuple):
+    tensor: torch.Tensor
+    version: int  # torch doesn't check that of a tensor with hooks
+
+
 def unpin_saved_views(params: Sequence[Any], outputs: Sequence[torch.Tensor], first_node: int) -> None:
     """``params`` are gathered. Covers the nodes that lead to ``outputs``, from the sequence number ``first_node``."""
     by_address = {param.untyped_storage().data_ptr(): param for param in params}
-    for saved in _saved_tensors(outputs, first_node):
-        # Other hooks, such as checkpointing's, may hold it. Before torch 2.8 there is no way to look, and it stays.
-        tensor = saved.data if getattr(saved, "unpack_hook", True) is None else None
-        # A parameter saved as itself follows its gathers, and has another type.
-        if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_complex():
-            param = by_address.get(tensor.untyped_storage().data_ptr())
-            if param is not None and param.dtype == tensor.dtype:
-                saved.register_hooks(functools.partial(_pack, param), _unpack)
+    pack = functools.partial(_pack, by_address)
+    for node, saved in _saved_tensors(outputs, first_node):
+        # Other hooks, such as checkpointing's, may hold it.
+        if torch_private.SHOWS_SAVED_TENSORS:
+            if saved.unpack_hook is None and _viewed(by_address, saved.data) is not None:
+                saved.register_hooks(pack, _unpack)
+        elif not isinstance(node, torch.autograd.function.FunctionCtx):  # which may need the very object that it saved
+            with contextlib.suppress(RuntimeError):  # it has hooks, or is None
+                saved.register_hooks(pack, _unpack)
 
 
 def is_scheduled(weight: torch.Tensor) -> bool:
@@ -69,7 +78,7 @@ def gathered_for_one_node(weight: Any) -> Iterator[None]:
                 weight.partition()
 
 
-def _saved_tensors(outputs: Sequence[torch.Tensor], first_node: int) -> Iterator[Any]:
+def _saved_tensors(outputs: Sequence[torch.Tensor], first_node: int) -> Iterator[tuple[Any, Any]]:
     todo: list[Any] = [output.grad_fn for output in outputs]
     seen = set()
     while todo:
@@ -83,14 +92,28 @@ def _saved_tensors(outputs: Sequence[torch.Tensor], first_node: int) -> Iterator
                 saved = getattr(node, name)
             except RuntimeError:
                 continue  # a backward inside the module has freed it
-            yield from saved if isinstance(saved, tuple) else [saved]
+            yield from ((node, each) for each in (saved if isinstance(saved, tuple) else [saved]))
 
 
-def _pack(param: Any, view: torch.Tensor) -> _View:
-    return _View(param, view.size(), view.stride(), int(view.storage_offset() - param.storage_offset()))
+def _viewed(by_address: dict[int, Any], tensor: Any) -> Any:
+    """A parameter saved as itself follows its gathers, and has another type."""
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_complex():
+        return None
+    param = by_address.get(tensor.untyped_storage().data_ptr())
+    return param if param is not None and param.dtype == tensor.dtype else None
 
 
-def _unpack(packed: _View) -> torch.Tensor:
+def _pack(by_address: dict[int, Any], tensor: torch.Tensor) -> _View | _Whole:
+    if (param := _viewed(by_address, tensor)) is None:
+        return _Whole(tensor, torch_private.version_of(tensor))
+    return _View(param, tensor.size(), tensor.stride(), int(tensor.storage_offset() - param.storage_offset()))
+
+
+def _unpack(packed: _View | _Whole) -> torch.Tensor:
+    if isinstance(packed, _Whole):
+        if torch_private.version_of(packed.tensor) != packed.version:
+            raise RuntimeError("a tensor that backward needs has been modified by an inplace operation")
+        return packed.tensor
     param = packed.param
     with gathered_for_one_node(param):
         view: torch.Tensor = param.data.as_strided(packed.size, packed.stride, param.storage_offset() + packed.offset)

@@ -42,6 +42,7 @@ def main(folder, stage):
     machine.prepare("stock" if os.environ.get("DS_OVERLAY") == "0" else "fixed")
     if not CUDA:  # Lightning refuses DeepSpeed on CPUs
         strategy.CUDAAccelerator = CPUAccelerator
+        strategy.DeepSpeedStrategy.root_device = torch.device("cpu", 0)  # it must have an index
         strategy._validate_device_index_selection = lambda _: None
     lightning.seed_everything(0)
     model, tokens = LanguageModel(), torch.randint(WORDS, (16, 9))

@@ -11,6 +11,7 @@ from pathlib import Path
 from ..imports import quick_imports
 
 with quick_imports():
+    import setuptools  # noqa: F401 (in place of its .pth file: older releases need distutils)
     import torch
     from deepspeed.runtime.zero import GatheredParameters
 
