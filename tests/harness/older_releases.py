@@ -1,4 +1,4 @@
-"""The tests that can't run on an older DeepSpeed, because of what stock lacks or gets wrong there."""
+"""The tests that can't run on an older DeepSpeed or torch, because of what stock lacks or gets wrong there."""
 
 import re
 
@@ -26,7 +26,7 @@ SKIPS = [
     ("", "0.18.7", r"zero12_has_no_race|fits_where_stock_fits\[oversized", "stock's ZeRO-1/2 has races"),
     ("", "0.18.9", r"keeps_changing.*offload|two_last_backwards", "stock's offload drops all but the first and last"),
     ("", "0.18.2", r"torch_style_backward", "stock lacks this feature"),
-    ("", "0.18.2", r"stock_leaks\[stage0", "stock hooks no output, and so doesn't leak here"),
+    ("", "0.18.2", r"(stock_leaks|only_the_weights)\[stage0", "stock hooks no output, and so doesn't leak here"),
     ("0.17.6", "0.18.2", r"later_steps_match_stock|two_backwards-2", "stock can't take a second last backward"),
     ("0.17.6", "0.18.2", r"stock_waits_at_every_launch", "stock waits at other places"),
     ("", "0.17.5", r"the_tail_runs|a_long_tail|oversized_gradients_count", "every backward shows its running sum"),
@@ -35,6 +35,10 @@ SKIPS = [
     ("0.16.4", "0.17.1", r"fenced\[all_reduce_fetch", "stock fails with this setting"),
     ("", "0.16.4", r"overlap_unset-1|refused_or_unsafe\[1-None", "ZeRO-1 has no hooks without overlap_comm"),
 ]
+SKIPS_BEFORE_TORCH_2_8 = [
+    (r"\[(fp16|offload_overflow)", "gloo gets some fp16 sums wrong"),
+    (r"coalesced_gather|cannot_coalesce|share_a_launch|takes_one_launch", "the fix coalesces nothing"),
+]
 
 
 def is_at_most(release):
@@ -42,8 +46,9 @@ def is_at_most(release):
 
 
 def reason_to_skip(name):
-    if Version(torch.__version__) < Version("2.8") and re.search(r"\[(fp16|offload_overflow)", name):
-        return f"torch {torch.__version__}: gloo gets some fp16 sums wrong"
+    for pattern, why in SKIPS_BEFORE_TORCH_2_8 if Version(torch.__version__) < Version("2.8") else ():
+        if re.search(pattern, name):
+            return f"torch {torch.__version__}: {why}"
     affected = (rest for first, last, *rest in SKIPS if Version(first or "0") <= RELEASE <= Version(last))
     reasons = (why for pattern, why in affected if re.search(pattern, name))
     return next((f"DeepSpeed {deepspeed.__version__}: {why}" for why in reasons), None)

@@ -66,7 +66,7 @@ RACE_CASES = {
         ZERO3, {"bias": False, "forward_stall_ms": 20}, lambda: without_fence("wait_stream", "gather.start")
     ),
     "zero3_weight_read_early": RaceCase(
-        ZERO3, {"bias": False}, lambda: without_fence("wait_event", "gather.wait"), ("all_gather_into_tensor",)
+        ZERO3, {"bias": False}, lambda: without_fence("wait_event", "gather._add_reader"), ("all_gather_into_tensor",)
     ),
     "zero3_gradient_memory_reused_early": RaceCase(
         # With persistent weights no gather waits behind the late reductions, and only gradients free any memory.

@@ -47,7 +47,7 @@ class TestFreed(DistributedTest):
             return held - {"weights"} - ({"optimizer"} if name == "stage0" else set()), survivors()
 
         assert survivors_with(ENGINES[name]) == (set(), set())
-        assert "optimizer" in survivors_with(on_stock(ENGINES[name]))[0]
+        assert {"engine", "optimizer"} & survivors_with(on_stock(ENGINES[name]))[0]  # which, depends on the release
 
     def test_zero3_inference(self):
         engine = initialize(make_config(3), trains=False)

@@ -60,7 +60,8 @@ class TestTheLine(DistributedTest):
                 compiled = weights(make_config(stage), torch.compile(backend="eager"))
         finally:
             torch.compiler.reset()
-        assert compiled.equal(weights(on_stock(make_config(stage)), lambda step: step))
+        # The compiler of torch 2.6 changes the optimizer's rounding, on stock too.
+        torch.testing.assert_close(compiled, weights(on_stock(make_config(stage)), lambda step: step))
 
     @pytest.mark.parametrize("stage", [1, 2, 3])
     def test_makes_nothing_wait(self, stage):

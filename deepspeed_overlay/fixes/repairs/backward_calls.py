@@ -23,12 +23,12 @@ def begin_every_backward(engine: Any, manager: Any) -> None:
         or engine.is_deepcompile_enabled()
     ):
         return  # these pair them in their own way
-    own_manager: Any = weakref.proxy(manager)
+    own_manager: Any = weakref.ref(manager)  # the compiler of torch 2.6 fails on a proxy
     prologue, first = manager.preprocess_once_fn, True
 
     def begin() -> None:
         nonlocal first
-        own_manager.preprocess_done = False
+        own_manager().preprocess_done = False
         was_first, first, backward = first, False, torch_private.backward_id()
         if not torch_private.backward_accumulates():  # torch.autograd.grad(), which gives no weight a gradient
             if was_first:

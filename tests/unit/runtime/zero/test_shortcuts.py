@@ -37,8 +37,6 @@ class Spectral(torch.nn.Module):
 class TestShortcuts(DistributedTest):
     @pytest.mark.parametrize("stall_ms", [0, 5], ids=["late_gathers", "late_compute"])
     def test_coalesced_gathers_give_the_same_weights(self, stall_ms):
-        if not mechanism("event_release.collectives").can_coalesce(torch.device("cpu")):
-            pytest.skip("needs torch 2.8")
         real = mechanism("event_release.gather").all_gather_each
 
         def late(outputs, shards, group):
@@ -54,8 +52,6 @@ class TestShortcuts(DistributedTest):
 
     @pytest.mark.parametrize(("launch_mib", "expected"), [(0, []), (1, [2, 2, 2]), (2, [4, 2])])
     def test_weights_larger_than_a_batch_share_a_launch(self, launch_mib, expected):
-        if not mechanism("event_release.collectives").can_coalesce(torch.device("cpu")):
-            pytest.skip("needs torch 2.8")
         gathers = mechanism("event_release.gather")
         with (
             engine_for(make_config(3), {"hidden": (4096,) * 3, "bias": False}) as engine,
