@@ -61,7 +61,8 @@ def check(release: str) -> list[str]:
         command = [str(ROOT / "scripts/test.sh"), "--release", release, *options, *TESTS]
         run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         cells = verdicts(results.read_text() if results.exists() else "<none/>")
-    print(f"{run.stdout if FAILED in cells else ''}{release}: {run.stdout.strip().splitlines()[-1]}", flush=True)
+    counts = re.findall(r"^\d+ \w+.* in \d.*", run.stdout, re.MULTILINE) or ["no test ran"]
+    print(f"{run.stdout if FAILED in cells else ''}{release}: {counts[-1]}", flush=True)
     return cells
 
 
