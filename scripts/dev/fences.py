@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 FENCE_NAME = r"_?wait(_\w+)?|synchronize|record_stream|_record_gradient_stream"
+SLEEP = "self.stopped.wait"  # the stall watch's thread, between its looks: it orders nothing
 
 
 class Fence(NamedTuple):
@@ -30,7 +31,7 @@ def find_fences(root: Path, files: Iterable[Path]) -> list[Fence]:
         for node in nodes:
             if isinstance(node, ast.Name | ast.Attribute):
                 name = node.id if isinstance(node, ast.Name) else node.attr
-                if re.fullmatch(FENCE_NAME, name):
+                if re.fullmatch(FENCE_NAME, name) and ast.unparse(node) != SLEEP:
                     if node not in statements:
                         raise ValueError(f"{path}:{node.lineno}: call {name} in a statement of its own")
                     fences.append(Fence(module, statements[node].lineno, ast.unparse(statements[node])))
