@@ -191,6 +191,12 @@ class TestFences(DistributedTest):
             micro_step(engine)
             engine.optimizer.overlapping_partition_gradients_reduce_epilogue()
 
+    def test_zero3_backward_with_nothing_planned_or_sent(self):
+        with simulate(), engine_for(make_config(3), SMALL) as engine:
+            engine.optimizer.grad_partitions_flat_buffer.sum()  # as an update would
+            mechanism("common.upstream_state").mark_boundary(engine.optimizer, True)
+            engine.optimizer.overlapping_partition_gradients_reduce_epilogue()
+
     def test_zero3_overflow_check_of_a_weight_with_no_gradient(self):
         config = make_config(3, gradient_accumulation_steps=1, fp16={"enabled": True, "loss_scale": 8})
         with simulate():
