@@ -15,7 +15,7 @@ install_venv() {
     local torch=torch==2.13.0
     if command -v nvidia-smi >/dev/null || "$PYTHON" -c 'import torch' 2>/dev/null; then torch=torch; fi
     "$PYTHON" -m pip install --quiet "$torch" >&2
-    DS_BUILD_OPS=0 "$PYTHON" -m pip install --quiet deepspeed==0.20.3 --editable "$ROOT[report,test,lint]" >&2
+    DS_BUILD_OPS=0 "$PYTHON" -m pip install --quiet deepspeed==0.20.4 --editable "$ROOT[report,test,lint]" >&2
 }
 
 if [[ -n ${DS_OVERLAY_PYTHON:-} ]]; then

@@ -12,6 +12,7 @@ RELEASE = Version(Version(deepspeed.__version__).base_version)
 
 # (the first release affected or "", the last, a pattern for the test's name, why)
 SKIPS = [
+    ("", "0.20.3", r"fp8_training", "stock lacks this feature"),
     ("", "0.19.9", r"pairing\[(stage2_offload|stage3_stock_gathers)", "a second backward replaces the first's"),
     ("", "0.19.9", r"away_from_forward|comes_and_goes", "stock doesn't tell which sums have begun, so they stay"),
     ("", "0.19.9", r"change_the_order-3|later_steps_match_stock\[3", "stock adds to a skipped weight's stale sum"),

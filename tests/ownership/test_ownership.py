@@ -8,10 +8,15 @@ import deepspeed
 import pytest
 import torch
 from deepspeed.utils import safe_get_full_fp32_param
+from deepspeed.utils.debug import debug_param2name
 from harness import DistributedTest
 from harness.lifetimes import ENGINES, USES, ZERO3, initialize, pipeline, step, survivors_after, watch
 from harness.models import WIDTH, Stack
+from harness.older_releases import is_at_most
 from harness.training import batches, local_weights, make_config, on_stock
+from harness.wrapped import Wrapped, wrap
+
+STOCK_LEAKS_ALSO = set() if is_at_most("0.18.6") else {"engine"}
 
 
 class TestFreed(DistributedTest):
@@ -34,7 +39,7 @@ class TestFreed(DistributedTest):
         ("name", "use"), [("stage2", "state_dict"), ("stage3", "gathered"), ("stage0", "stored_loss")]
     )
     def test_stock_leaks(self, name, use):
-        assert "optimizer" in survivors_after(on_stock(ENGINES[name]), use)
+        assert survivors_after(on_stock(ENGINES[name]), use) >= {"optimizer", *STOCK_LEAKS_ALSO}
 
     @pytest.mark.parametrize("name", ["stage0", "stage2", *ZERO3])
     def test_a_held_loss_keeps_only_the_weights(self, name):
@@ -47,7 +52,8 @@ class TestFreed(DistributedTest):
             return held - {"weights"} - ({"optimizer"} if name == "stage0" else set()), survivors()
 
         assert survivors_with(ENGINES[name]) == (set(), set())
-        assert {"engine", "optimizer"} & survivors_with(on_stock(ENGINES[name]))[0]  # which, depends on the release
+        leaked = survivors_with(on_stock(ENGINES[name]))[0]
+        assert leaked & {"engine", "optimizer"} and leaked >= STOCK_LEAKS_ALSO
 
     def test_zero3_inference(self):
         engine = initialize(make_config(3), trains=False)
@@ -106,6 +112,18 @@ class TestKept(DistributedTest):
         assert part is getattr(handle(), kept)
         assert torch.equal(local_weights(handle()), local_weights(reference))
         reference.destroy()
+
+    @pytest.mark.parametrize("stage", [0, 2])
+    def test_a_model_with_quantized_weights_can_be_moved(self, stage):
+        if not is_at_most("0.19.6"):
+            pytest.skip("stock can't move such a weight: it keeps a weak reference to each")
+        model = Stack(frozen=[1])
+        wrap(model.blocks[1].up)
+        engine = initialize(make_config(stage), model)
+        step(engine)
+        model.to(engine.device)
+        assert type(model.blocks[1].up.weight) is Wrapped and step(engine).isfinite()
+        assert debug_param2name(model.blocks[0].up.weight) == "blocks.0.up.weight"
 
     def test_a_weight_alone_can_still_be_gathered(self):
         torch.manual_seed(0)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from typing import Any
 
 import torch
@@ -30,11 +31,24 @@ _EITHER.up_to("0.19.4").replace(
 _EITHER.up_to("0.19.5").replace(upstream_state, "HOOKS_PER_BACKWARD", 0)
 
 
+class _NamesOfWeights:
+    """The engine's own table. ``Module.to`` refuses a quantized weight to which there is a weak reference."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = weakref.ref(engine)
+
+    def __contains__(self, param: Any) -> bool:
+        return param in getattr(self._engine(), "param_names", ())
+
+    def __getitem__(self, param: Any) -> Any:
+        return getattr(self._engine(), "param_names", {})[param]
+
+
 @FREE.up_to("0.19.6").around(DeepSpeedEngine, "__init__")
 def with_weak_names(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     stock(self, *args, **kwargs)
     debug.module_names = WeakIdKeyDictionary(debug.module_names)  # these globals hold the newest model
-    debug.param_names = WeakIdKeyDictionary(debug.param_names)
+    debug.param_names = _NamesOfWeights(self)
 
 
 @FREE.up_to("0.19.9").around(DeepSpeedEngine, "destroy")

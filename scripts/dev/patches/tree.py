@@ -10,8 +10,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-VERSION = "0.20.3"
-ARCHIVE_SHA256 = "b6a69c34d728f1dca755a55607147f3a27704bc1016d6fdb377c6ee4dcfb6130"
+VERSION = "0.20.4"
+ARCHIVE_SHA256 = "28e2d1458830c52507d8ffdb4fc315e8eef9d93e9ae981f68269efaeebdf0e75"
 
 ROOT = Path(__file__).resolve().parents[3]
 PATCHES = ROOT / "patches"

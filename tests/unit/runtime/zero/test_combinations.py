@@ -1,5 +1,7 @@
 """What people combine with ZeRO trains to stock's numbers, with late collectives or on the simulator."""
 
+from unittest import mock
+
 import deepspeed
 import pytest
 import torch
@@ -17,7 +19,8 @@ from harness.training import (
     on_stock,
     train,
 )
-from harness.variants import UNEVEN
+from harness.variants import BF16, UNEVEN
+from harness.wrapped import wrap
 
 
 def compiled():
@@ -25,6 +28,12 @@ def compiled():
     for block in model.blocks[:3]:
         block.compile(backend="aot_eager")
     return model
+
+
+def wrap_some(model, *_):
+    """In place of TorchAO, which takes a recent GPU."""
+    for block in model.blocks[::2]:
+        wrap(block.up)
 
 
 def steps(engine, count, start=0):
@@ -46,6 +55,18 @@ class TestExpertParallelism(DistributedTest):
 
 
 class TestCombinations(DistributedTest):
+    @pytest.mark.parametrize("overlay", [{}, {"overlap_gather": True}], ids=["default", "overlap_gather"])
+    @pytest.mark.parametrize("stage", [1, 2])
+    def test_weights_that_fp8_training_wraps(self, stage, overlay):
+        fp8 = {"torchao": {"fp8": {"enabled": True, "module_name_patterns": ["*"]}}}
+        config = make_config(stage, overlay=overlay, quantization=fp8, **BF16)
+        with mock.patch("deepspeed.runtime.quantization.torchao.configure_fp8", side_effect=wrap_some) as wraps:
+            expected = train(on_stock(config, overlap_comm=False))
+            with race_prone():
+                run = train(config, expect_fix=True)
+        assert wraps.call_count == 2
+        assert_same(run, expected)
+
     @pytest.mark.parametrize("stage", [2, 3])
     def test_torch_compile(self, stage):
         config = make_config(stage)
