@@ -114,7 +114,7 @@ class TestFences(DistributedTest):
         with simulate() as device, engine_for(make_config(3), SMALL) as engine:
             weight, states = engine.module.blocks[0].up.weight, mechanism("event_release.weight_states")
             states.WeightStates(mechanism("event_release.gather").WeightGatherer(0)).prefetch(
-                [weight], device.current_stream()
+                {weight.ds_id: weight}, device.current_stream()
             )
             tensor = weight.ds_residence.unclaimed  # noqa: F841 (its death would order the write too)
             weight.ds_residence.disown()

@@ -37,7 +37,7 @@ def new_name() -> int:
 
 class Consensus:
     def __init__(self, group: Any, stream: Stream = None) -> None:
-        """On a ``stream`` of their own, its collectives don't make the host wait for the kernels that compute."""
+        """Each collective makes the host wait for all that is queued on ``stream``, or else on the current one."""
         self.group = group
         self._stream = stream
         self._round = 0  # random, so that no other engine, or earlier attempt at the job, has used its keys

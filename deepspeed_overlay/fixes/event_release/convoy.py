@@ -23,7 +23,7 @@ from typing import Any
 
 from ..common.consensus import Consensus, new_name
 from ..common.streams import Stream
-from ..common.torch_private import in_backward
+from ..common.torch_private import OutOfMemoryError, in_backward
 from .follower import Follower, Rider
 from .gather import gathered_bytes
 from .holdings import Holdings
@@ -119,7 +119,7 @@ class Convoy:
             holdings = Holdings.of(params, self.rounds.states)
         if self._consensus.differs(digest(holdings)) if holdings_changed else least.holdings != most.holdings:
             holdings = holdings.of_all_ranks(self._consensus)
-        self.rounds.cut = holdings.cut
+        self.rounds.outbox.cut = holdings.cut
         if self._stock_keeps is None and not self._joint[1].itinerary.is_erratic:
             self._follower = Follower(self._joint[1], holdings, bool(least.evaluates), self.rounds, self.rider)
             self.on_plan, self.stays = True, self._follower.stays
@@ -180,8 +180,13 @@ class Convoy:
             if place != Place.BACKWARD:  # after which every rank releases what it has kept
                 word = word._replace(holdings=digest(self.rounds.params.gathered()))
             least, most = self.rounds.close(word)
+        except OutOfMemoryError:  # the others are still waiting for this rank to close it
+            self._unclosed = place
+            self.abandon()
+            raise
         finally:
-            self.place, self.on_plan, self.rounds.cut = None, False, ()
+            if self._unclosed is None:
+                self.place, self.on_plan, self.rounds.outbox.cut = None, False, ()
         if was_abandoned:
             self.rounds.states.discard_prefetched()
         if self._joint is not None:

@@ -67,7 +67,8 @@ class Copies:
     def gather_together(self, params: list[Any]) -> None:
         """Every rank is here for these, and keeps them."""
         if params:
-            self._convoy.rounds.gather([param.ds_id for param in params], current_stream())
+            self._convoy.rounds.outbox.add_gather([param.ds_id for param in params])
+            self._convoy.rounds.outbox.send(current_stream())
             self.keep(params)
 
     def keep(self, params: Sequence[Any]) -> None:

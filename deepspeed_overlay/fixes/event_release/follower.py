@@ -68,7 +68,8 @@ class Follower:
                     return
                 self.has_skipped = True
             self._launched += 1
-            self._rounds.reduce(launch)
+            self._rounds.outbox.add_reduction(launch)
+            self._rounds.outbox.send(current_stream())
 
     def finish(self) -> None:
         self._skip_to(len(self._course.itinerary.steps), current_stream())
@@ -110,11 +111,11 @@ class Follower:
         self.cursor += 1
         needed = visit.ids
         if visit.kind == Kind.AFRESH:
-            rounds.gather(needed, stream, None if is_own else ())
+            rounds.outbox.add_gather(needed, None if is_own else ())
             needed = ()
         for planned in (needed, plan.prefetch[step]):
             if ids := [ds_id for ds_id in planned if ds_id not in have]:
-                rounds.gather(ids, stream)
+                rounds.outbox.add_gather(ids)
                 have.update(ids)
                 stays.update(ids)
         fates = plan.fates[step]
@@ -125,4 +126,5 @@ class Follower:
         stays.update(needed)
         stays -= leaving
         have -= leaving - rounds.states.parks
+        rounds.outbox.send(stream)
         return visit

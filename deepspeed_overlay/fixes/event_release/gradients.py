@@ -9,7 +9,7 @@ Note [Same order]
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -181,7 +181,7 @@ class GradientRelease:
         return tensor
 
     @torch.no_grad()
-    def send(self, launch: Launch) -> None:
+    def send(self, launch: Launch, on_launch: Callable[[], object]) -> None:
         self.partition.restore()
         optimizer, params = self._optimizer, launch.params
         producers: set[Stream] = set()
@@ -195,6 +195,7 @@ class GradientRelease:
                 if optimizer.enable_sanity_checks:
                     assert_ints_same_as_other_ranks(launch.ids)
                 partitions = _reduce_scatter(gradients, launch.dtype, params[0].ds_process_group, launch.copied)
+                on_launch()
                 if optimizer.sequence_parallel_size != 1:
                     partitions = [part * optimizer.sequence_parallel_size for part in partitions]
                 dtypes = map(optimizer._grad_accumulation_dtype, params)

@@ -1,23 +1,23 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Sends ZeRO-3's weights and gradients, and serves what no plan covers. See Note [One order of calls].
+"""Serves the ZeRO-3 weights and gradients that no plan covers. See Note [One order of calls].
 
 Note [Rounds]
     A rank that needs something asks for it at a meeting, and all ranks then send whatever any has asked for. One that
     has finished its leg, or is waiting to open the next, keeps coming until none is at work.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..common.consensus import Consensus
-from ..common.streams import Stream, current_stream
+from ..common.streams import current_stream
 from .gather import gathered_bytes
 from .gradients import GradientRelease
 from .holdings import Weights
-from .launches import Launch
 from .meetings import Meetings, Minutes, Word, digest
+from .outbox import Outbox
 from .route import Place
 from .weight_states import WeightStates
 
@@ -34,23 +34,12 @@ class Rounds:
     ) -> None:
         """A rank holds about ``most_bytes`` at a time for the others."""
         self.meetings = Meetings(model, consensus)
-        self.cut: Collection[int] = ()  # the weights to gather from hpZ's secondary shards
+        self.outbox = Outbox(params, states, gradients, self.meetings)
         self.params = params
         self.states = states
         self.gradients = gradients
         self._consensus = consensus
         self._most_bytes = most_bytes
-
-    def gather(self, ids: Sequence[int], stream: Stream, wanted: Collection[int] | None = None) -> None:
-        """Every rank calls this. It prefetches those that it lacks, of the ``wanted`` ones or of all."""
-        self.meetings.note_sent(0, *ids)
-        self.states.prefetch([self.params[ds_id] for ds_id in ids], stream, self.cut, wanted)
-
-    def reduce(self, launch: Launch) -> None:
-        """Every rank calls this, and gives zeros for the gradients that it doesn't have ready."""
-        assert self.gradients is not None
-        self.meetings.note_sent(1, *launch.ids)
-        self.gradients.send(launch)
 
     def open(self, word: Word) -> Minutes | None:
         """Waits for all ranks to open the same leg. A call that not all of them make goes ahead, and gets None."""
@@ -72,6 +61,7 @@ class Rounds:
 
     def ask(self, word: Word, weights: Sequence[int] = (), gradients: Sequence[int] = ()) -> Minutes:
         """One of Note [Rounds]."""
+        self.outbox.send(current_stream())  # Note [Owed calls]
         request = digest((*weights, -1, *gradients)) if weights or gradients else 0
         least, most = minutes = self.meetings.hold(word._replace(request=request))
         if not most.request:
@@ -83,9 +73,10 @@ class Rounds:
             gradients = [number // 2 for number in asked if number % 2]
         if self.gradients is not None:
             for launch in self.gradients.packer.pack([[self.params[ds_id] for ds_id in gradients]]):
-                self.reduce(launch)
+                self.outbox.add_reduction(launch)
         for lot in lots:
-            self.gather(lot, current_stream(), weights)
+            self.outbox.add_gather(lot, weights)
+        self.outbox.send(current_stream())
         return minutes
 
     def _in_lots(self, ids: list[int]) -> Iterator[list[int]]:

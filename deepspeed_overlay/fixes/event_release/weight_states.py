@@ -15,7 +15,7 @@ Note [Parked weights]
 
 import enum
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,11 +84,15 @@ class WeightStates:
         ]
 
     def prefetch(
-        self, params: Sequence[Any], stream: Stream, cut: Collection[int] = (), wanted: Collection[int] | None = None
+        self, params: dict[int, Any], stream: Stream, cut: Collection[int] = (), wanted: Collection[int] | None = None
     ) -> None:
-        """Gathers them all, as the other ranks do. Keeps those that it lacks, of the ``wanted`` ones or of all."""
-        lacked = {param.ds_id for param in self.lacking(params) if wanted is None or param.ds_id in wanted}
-        for param, tensor, copy in self._gatherer.start(params, stream, cut):
+        """Gathers them all, as the other ranks do, and takes each out of ``params`` once it has started.
+
+        Keeps those that it lacks, of the ``wanted`` ones or of all.
+        """
+        lacked = {param.ds_id for param in self.lacking(params.values()) if wanted is None or param.ds_id in wanted}
+        for param, tensor, copy in self._gatherer.start(list(params.values()), stream, cut):
+            del params[param.ds_id]
             if param.ds_id in lacked:
                 param.ds_residence = _Residence(State.PREFETCHED, copy, tensor)
                 self._held[param.ds_id] = param

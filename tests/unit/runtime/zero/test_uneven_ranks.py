@@ -340,14 +340,15 @@ class TestRanksThatMakeOtherPasses(DistributedTest):
     def test_ranks_that_have_sent_different_gradients_stop_before_they_update(self):
         launches = mechanism("event_release.launches")
         with engine_for(make_config(3, gradient_accumulation_steps=1), {"bias": False}) as engine:
-            pack = schedule_of(engine).convoy.rounds.reduce
+            outbox = schedule_of(engine).convoy.rounds.outbox
+            pack = outbox.add_reduction
 
             def reduce_another(launch):
                 other = engine.module.blocks[0].up.weight
                 pack(launches.Launch(launch.dtype, launch.copied, params=[other]) if dist.get_rank() else launch)
 
             with (
-                mock.patch.object(schedule_of(engine).convoy.rounds, "reduce", reduce_another),
+                mock.patch.object(outbox, "add_reduction", reduce_another),
                 pytest.raises(RuntimeError, match="gathered or reduced different weights together"),
             ):
                 forward_backward(engine, batches(1)[0])
