@@ -56,7 +56,7 @@ class Seams:
         def declare(seam: _Seam) -> _Seam:
             def make(stock: Stock) -> Stock:
                 _underneath[seam] = stock
-                return functools.wraps(stock)(lambda *args, **kwargs: seam(stock, *args, **kwargs))
+                return standing_in(seam, stock)
 
             self.derive(owner, name, make)
             return seam
@@ -85,6 +85,11 @@ RING = Seams(("reduce_ring",))
 RELEASE = Seams(("event_release",))
 FREE = Seams(("free_on_delete",))
 ANY = RING | RELEASE | FREE
+
+
+def standing_in(seam: Stock, stock: Stock) -> Stock:
+    """It looks like ``stock``, and calls ``seam`` with that first."""
+    return functools.wraps(stock)(lambda *args, **kwargs: seam(stock, *args, **kwargs))
 
 
 def underneath(seam: Stock) -> Stock:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..fixes.common import memory
 from . import WARM_UP_STEPS
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
@@ -70,7 +71,7 @@ def reset_peak(device: torch.device) -> bool:
 
 def peak_bytes(device: torch.device) -> int | None:
     if device.type == "cuda":
-        return int(torch.cuda.memory_stats(device)["active_bytes.all.peak"])
+        return memory.peak_bytes()
     match = re.search(r"^VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE)
     return int(match[1]) * 1024 if match else None
 

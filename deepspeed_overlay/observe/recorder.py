@@ -35,11 +35,12 @@ class Recorder(Observer):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._stem = ""  # of this rank's files, once it has begun
-        self._records_memory = False
+        self._records_memory = self._owns_history = False
         self._profile: Any = None
         self._steps = self._peak = 0
         self._is_starting = self._script_profiles = False
         wrap(torch.autograd.profiler.profile, "_prepare_trace", self._give_way)
+        wrap(torch.cuda.memory, "_record_memory_history", self._disown_history)
 
     def engine_begins(self) -> None:
         if self._stem:
@@ -50,9 +51,11 @@ class Recorder(Observer):
         atexit.register(self._at_exit, os.getpid())
         if get_accelerator().device_name() == "cuda":
             with self._or_say("the memory snapshot"):
-                torch.cuda.memory._record_memory_history(
-                    context="alloc", stacks="python", max_entries=_MOST_ALLOCATIONS
-                )
+                if not torch._C._cuda_isHistoryEnabled():
+                    torch.cuda.memory._record_memory_history(
+                        context="alloc", stacks="python", max_entries=_MOST_ALLOCATIONS
+                    )
+                    self._owns_history = True
                 self._records_memory = True
 
     def step_ends(self, engine: Any, overflowed: bool) -> None:
@@ -92,6 +95,11 @@ class Recorder(Observer):
                     raise RuntimeError(_SCRIPT_PROFILES)
         return prepare(*args, **kwargs)
 
+    def _disown_history(self, record: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """There is one for the process, and a script that has asked for it must keep it."""
+        self._owns_history = False
+        return record(*args, **kwargs)
+
     def _prepare_trace(self) -> None:
         if self._script_profiles or torch.autograd._profiler_enabled():
             raise RuntimeError(_SCRIPT_PROFILES)
@@ -122,7 +130,8 @@ class Recorder(Observer):
                 try:
                     self._write("memory.pickle.gz", lambda path: torch.cuda.memory._dump_snapshot(str(path)))
                 finally:
-                    torch.cuda.memory._record_memory_history(None)
+                    if self._owns_history:
+                        torch.cuda.memory._record_memory_history(None)
 
     def _end_trace(self) -> None:
         profile, self._profile = self._profile, None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..seams import standing_in
 from . import RECORD_VARIABLE, TRIAL_STEPS_VARIABLE, TRIAL_VARIABLE
 
 
@@ -98,6 +99,5 @@ class _Steps:
                 observer.step_ends(engine, overflowed)
 
 
-def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    stock = getattr(owner, name)
-    setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs)))
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    setattr(owner, name, standing_in(wrapper, getattr(owner, name)))

@@ -125,9 +125,10 @@ class TestCompare:
 class TestRecord:
     @pytest.mark.parametrize(("switch", "launcher"), [("0", "deepspeed"), ("require", "accelerate")])
     def test_each_rank_writes_a_trace(self, user, switch, launcher):
-        launch = user.launch("--stage=3", "--steps=8", "--save=saved", launcher=launcher)
-        output_of(user.run(*launch, DS_OVERLAY=switch, DS_OVERLAY_RECORD="my traces/new"))
-        assert (user.folder / "saved").read_text() == "8"
+        launch = user.launch("--stage=3", "--steps=9", "--save=saved", launcher=launcher)
+        log = output_of(user.run(*launch, DS_OVERLAY=switch, DS_OVERLAY_RECORD="my traces/new"))
+        assert (user.folder / "saved").read_text() == "9"
+        assert ("waiting on communication" in log.rpartition(": recorded ")[2]) == (switch != "0")
         files = sorted((user.folder / "my traces/new").iterdir())
         assert [file.name.startswith("stock-") for file in files] == [switch == "0"] * 2
         traces = [json.loads(gzip.decompress(file.read_bytes())) for file in files]

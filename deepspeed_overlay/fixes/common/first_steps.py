@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """Logs one line on an early step: what it waited for, the memory, and the setting that would help most."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from .streams import is_capturing
 from .wait_clock import Cause, WaitClock, a_clock_is_running
 
 _STEPS_TO_SETTLE = 3  # by then ZeRO-3 has its plan, and has filled its memory budget
+_STEPS_TO_RECORD = 7  # the ranks write their files at different speeds, and the step after that waits for the slowest
 _WORTHWHILE = 0.03  # of a step
 
 
@@ -43,6 +45,7 @@ def note_forward(engine: Any) -> None:
 class _FirstSteps:
     def __init__(self, remedies: Sequence[Remedy]) -> None:
         self._remedies = remedies
+        self._untimed = _STEPS_TO_RECORD if os.environ.get("DS_OVERLAY_RECORD") else _STEPS_TO_SETTLE
         self._step: int | None = None
         self._steps_seen = self._peak = 0
         self._clock: WaitClock | None = None
@@ -56,7 +59,7 @@ class _FirstSteps:
             if self._clock is not None:
                 self._clock.stop()
                 self._has_stopped = True
-            elif self._steps_seen > _STEPS_TO_SETTLE and not a_clock_is_running():
+            elif self._steps_seen > self._untimed and not a_clock_is_running():
                 self._clock = WaitClock()
         if self._clock is None or not self._has_stopped or (shares := self._clock.shares()) is None:
             return None
