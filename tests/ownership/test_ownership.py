@@ -16,7 +16,7 @@ from harness.older_releases import is_at_most
 from harness.training import batches, local_weights, make_config, on_stock
 from harness.wrapped import Wrapped, wrap
 
-STOCK_LEAKS_ALSO = set() if is_at_most("0.18.6") else {"engine"}
+STOCK_LEAKS_ALSO = set() if is_at_most("0.18.2") else {"engine"}
 
 
 class TestFreed(DistributedTest):
