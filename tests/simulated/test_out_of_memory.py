@@ -13,7 +13,7 @@ from harness.subject import mechanism
 from harness.training import LAYER, assert_same, forward_backward, make_config, on_any_rank, train
 from simulator import simulate
 
-MODEL = {"hidden": (WIDTH, 3 * WIDTH + 1)}
+MODEL = {"hidden": (7, 3 * WIDTH + 1)}  # the small gradients are left for the end of backward
 
 
 @contextlib.contextmanager
