@@ -90,11 +90,10 @@ def collective_patches(timeline, memory):
 
         return collective
 
-    def coalesced(method, name):
-        real = getattr(torch.distributed.ProcessGroup, method)
-
+    def coalesced(method, name, real):
         def finished(group, outputs, sources, options, async_op):
-            real(group, outputs, sources, options).wait()
+            for output, source in zip(outputs, sources, strict=True):  # gloo's coalesced gather can crash
+                real(output, source, group=group)
 
         def call(group, outputs, sources, options):
             collective = simulated(name, finished, ["outputs"])
@@ -107,6 +106,7 @@ def collective_patches(timeline, memory):
         stand_ins[function] = simulated(name, getattr(backend, function), arguments[:1], arguments)
     return [
         mock.patch.multiple(backend, **stand_ins),
-        coalesced(COALESCED, "all_gather_into_tensor_coalesced"),
-        coalesced(COALESCED_REDUCTION, "reduce_scatter_tensor"),
+        mock.patch.object(torch.distributed, "get_backend", lambda group=None: "nccl"),
+        coalesced(COALESCED, "all_gather_into_tensor_coalesced", backend.all_gather_function),
+        coalesced(COALESCED_REDUCTION, "reduce_scatter_tensor", backend.reduce_scatter_function),
     ]

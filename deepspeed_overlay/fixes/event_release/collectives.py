@@ -15,7 +15,6 @@ from deepspeed.utils.torch import required_torch_version
 from ..common.c10d import all_gather_coalesced, group_or_world, is_gloo, reduce_scatter_coalesced
 from ..common.engine_log import announce
 
-_needs_staging: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 _coalesces: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
@@ -56,9 +55,8 @@ def _each(
     group: Any,
 ) -> None:
     group = group_or_world(group)
-    if group not in _coalesces:
-        _coalesces[group] = _backend_coalesces(group, outputs[0])
-    if _coalesces[group]:
+    # gloo's threads store a call's name with no lock. A coalesced gather's is on the heap, and can be freed twice.
+    if not is_gloo(group) and _backend_coalesces(group, outputs[0]):
         together(outputs, sources, group)
     else:
         for output, source in zip(outputs, sources, strict=True):
@@ -67,12 +65,14 @@ def _each(
 
 def _backend_coalesces(group: Any, like: torch.Tensor) -> bool:
     """Only a call tells. A backend that lacks it, as under TORCH_DISTRIBUTED_DEBUG=DETAIL, refuses before it sends."""
-    try:
-        all_gather_coalesced([like.new_empty(dist.get_world_size(group))], [like.new_zeros(1)], group)
-    except RuntimeError as error:
-        announce(f"ZeRO-3 gains less, because it must gather weight by weight ({error})")
-        return False
-    return True
+    if group not in _coalesces:
+        try:
+            all_gather_coalesced([like.new_empty(dist.get_world_size(group))], [like.new_zeros(1)], group)
+            _coalesces[group] = True
+        except RuntimeError as error:
+            announce(f"ZeRO-3 gains less, because it must gather weight by weight ({error})")
+            _coalesces[group] = False
+    return _coalesces[group]
 
 
 def _wrappers_are_idle(device: torch.device, group: Any) -> bool:
@@ -80,7 +80,4 @@ def _wrappers_are_idle(device: torch.device, group: Any) -> bool:
     backend = dist.comm.cdb
     if type(backend) is not TorchBackend or dist.comm.comms_logger.enabled:
         return False
-    group = group_or_world(group)
-    if (staged := _needs_staging.get(group)) is None:
-        staged = _needs_staging[group] = is_gloo(group)
-    return not ((staged or torch.version.hip) and device.type == "cuda")
+    return not (device.type == "cuda" and (torch.version.hip or is_gloo(group)))

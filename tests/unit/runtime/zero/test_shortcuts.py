@@ -81,7 +81,7 @@ class TestShortcuts(DistributedTest):
         """As the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL puts around it, in torch 2.8 to 2.11."""
         config, refusal = make_config(3, PREFETCH), RuntimeError("Backend nccl does not support it")
         with (
-            mock.patch.object(mechanism("event_release.collectives"), "_coalesces", {}),
+            mock.patch.multiple(mechanism("event_release.collectives"), _coalesces={}, is_gloo=lambda _: False),
             mock.patch.object(torch.distributed.ProcessGroup, COALESCED, side_effect=refusal) as launch,
             contextlib.redirect_stdout(io.StringIO()) as log,
         ):
@@ -89,6 +89,19 @@ class TestShortcuts(DistributedTest):
         assert launch.call_count == 1
         assert ("weight by weight" in log.getvalue()) == (deepspeed.comm.get_rank() == 0)
         assert_same(run, train(on_stock(config, overlap_comm=False), WIDE))
+
+    def test_gloo_gets_no_coalesced_gather(self):
+        if torch.distributed.get_backend() != "gloo":
+            pytest.skip("the backend is not gloo")
+        gathers = mechanism("event_release.gather")
+        with (
+            mock.patch.object(gathers, "all_gather_each", wraps=gathers.all_gather_each) as shared,
+            mock.patch.object(torch.distributed.ProcessGroup, COALESCED) as launch,
+            contextlib.redirect_stdout(io.StringIO()) as log,
+        ):
+            train(make_config(3, PREFETCH), WIDE, expect_fix=True)
+        assert shared.called and not launch.called
+        assert "weight by weight" not in log.getvalue()
 
     def test_complex_weights(self):
         config, model = make_config(3, PREFETCH), with_block(Spectral)
