@@ -40,6 +40,8 @@ class Recorder(Observer):
         self._steps = self._peak = 0
         self._is_starting = self._script_profiles = False
         wrap(torch.autograd.profiler.profile, "_prepare_trace", self._give_way)
+        wrap(torch.autograd.profiler.emit_nvtx, "__enter__", self._give_way)
+        wrap(torch.autograd.profiler.emit_itt, "__enter__", self._give_way)
         wrap(torch.cuda.memory, "_record_memory_history", self._disown_history)
 
     def engine_begins(self) -> None:
@@ -84,16 +86,16 @@ class Recorder(Observer):
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise OSError(f"{RECORD_VARIABLE}={self._folder} can't be written: {error.strerror}") from None
 
-    def _give_way(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _give_way(self, start: Callable[..., Any], profiler: Any, *args: Any, **kwargs: Any) -> Any:
         """A second profiler would raise in the script, or crash it."""
-        if not self._is_starting:
+        if profiler.enabled and not self._is_starting:
             self._script_profiles = True
             profile, self._profile = self._profile, None
             if profile is not None:
                 with self._or_say("the trace"):
                     profile.stop()
                     raise RuntimeError(_SCRIPT_PROFILES)
-        return prepare(*args, **kwargs)
+        return start(profiler, *args, **kwargs)
 
     def _disown_history(self, record: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """There is one for the process, and a script that has asked for it must keep it."""

@@ -144,6 +144,12 @@ class TestRecord:
         assert len(re.findall(r"events: [1-9]", output_of(finished))) == 2
         assert finished.stderr.count("a profiler of its own") == 2 and os.listdir(user.folder / "traces") == []
 
+    def test_the_scripts_own_annotations_go_first(self, user):
+        """They start as those for Nsight do, which need a GPU."""
+        launch = user.launch("--steps=9", "--annotate-after=4", "--save=saved")
+        finished = user.run(*launch, DS_OVERLAY_RECORD="traces")
+        assert finished.stderr.count("a profiler of its own") == 2 and (user.folder / "saved").read_text() == "9"
+
     def test_on_stock_in_a_script_that_calls_enable(self, user):
         script = "import deepspeed_overlay as ours, torch; ours.enable(); print(torch.Tensor.backward.__wrapped__)"
         python = user.environment.folder / "bin/python"

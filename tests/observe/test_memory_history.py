@@ -23,6 +23,8 @@ def history(monkeypatch):
     monkeypatch.setattr(torch.cuda.memory, "_dump_snapshot", lambda path: Path(path).write_text(str(bool(settings))))
     monkeypatch.setattr(torch._C, "_cuda_isHistoryEnabled", lambda: bool(settings), raising=False)
     monkeypatch.setattr(torch.autograd.profiler.profile, "_prepare_trace", None)
+    monkeypatch.setattr(torch.autograd.profiler.emit_nvtx, "__enter__", None)
+    monkeypatch.setattr(torch.autograd.profiler.emit_itt, "__enter__", None)
     monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
     monkeypatch.setattr(recorder, "get_accelerator", lambda: mock.Mock(device_name=lambda: "cuda"))
     monkeypatch.setattr(recorder, "atexit", mock.Mock())

@@ -71,3 +71,12 @@ class TestOutOfMemory(DistributedTest):
             if not on_any_rank(len(failures) > number):
                 break
         assert len(set(failures)) == (4 if backward else 2) * (dist.get_rank() in ranks)
+
+    def test_a_gather_that_has_left_is_unpacked_with_no_memory(self):
+        """On CUDA this kernel allocates a table. An error there would have the rank send its gather again."""
+        config = make_config(3, {"stage3_prefetch_bucket_size": 4 * LAYER})
+        expected = train(config, MODEL)
+        with simulate(), mock.patch.object(torch, "split_with_sizes_copy", side_effect=torch.OutOfMemoryError) as full:
+            run = train(config, MODEL, expect_fix=True)
+        assert full.called
+        assert_same(run, expected)

@@ -16,6 +16,7 @@ Note [Hand-back]
     have saved a view.
 """
 
+import contextlib
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero import partition_parameters
 
 from ..common.streams import Event, Stream, communication_stream, labelled, record_event, switched_to
+from ..common.torch_private import OutOfMemoryError
 from ..common.wait_clock import Cause, waits_for
 from .collectives import all_gather, all_gather_each, can_coalesce
 
@@ -172,7 +174,8 @@ def _all_gather(params: Sequence[Any], outputs: list[torch.Tensor], coalesced: b
     all_gather(staging.view(-1), torch.cat(shards), group)
     blocks = [output.view(ranks, size) for output, size in zip(outputs, sizes, strict=True)]
     if all(block.dtype == wire_dtype and block.numel() for block in blocks):
-        torch.split_with_sizes_copy(staging, sizes, dim=1, out=blocks)  # one kernel
-    else:
-        for block, columns in zip(blocks, staging.split_with_sizes(sizes, dim=1), strict=True):
-            block.copy_(columns)
+        with contextlib.suppress(OutOfMemoryError):  # the call has left, and raising would make it an owed one
+            torch.split_with_sizes_copy(staging, sizes, dim=1, out=blocks)  # one kernel, with a table on the device
+            return
+    for block, columns in zip(blocks, staging.split_with_sizes(sizes, dim=1), strict=True):
+        block.copy_(columns)

@@ -16,6 +16,7 @@ parser.add_argument("--steps", type=int, default=1000)
 parser.add_argument("--unseeded", action="store_true")
 parser.add_argument("--hang-after", type=int)
 parser.add_argument("--profile-after", type=int)
+parser.add_argument("--annotate-after", type=int, default=1000)
 parser.add_argument("--save", type=Path)
 args, _ = parser.parse_known_args()
 
@@ -38,7 +39,8 @@ if args.profile_after is not None:
 while engine.global_steps < args.steps:
     if engine.global_steps == args.hang_after:
         time.sleep(600)
-    engine.backward(engine(torch.randn(4, 32, generator=data)).square().mean())
+    with torch.autograd.profiler.emit_itt(enabled=engine.global_steps >= args.annotate_after):
+        engine.backward(engine(torch.randn(4, 32, generator=data)).square().mean())
     engine.step()
     if args.profile_after is not None and engine.was_step_applied():
         profile.step()
