@@ -17,6 +17,7 @@ TESTS = ROOT / "tests/simulated/test_fences.py"
 # File -> parts of the names of the tests to try first, in order. This only saves time: all the others follow.
 LIKELY_CATCHERS = {
     "c10d": "coalesces",
+    "consensus": "read_later",
     "gather": "nobody_claims read_on_another_stream training[3]",
     "gradient_partition": "comes_and_goes",
     "gradients": "zero3_backward training[3]",

@@ -160,6 +160,13 @@ class TestFences(DistributedTest):
             mechanism("event_release.collectives").all_gather_coalesced([output], [torch.ones(1)], group)
             assert output.tolist() == [1, 1] and output.sum() == 2
 
+    def test_meeting_that_is_read_later(self):
+        def all_reduce(tensor, **_):
+            return mock.Mock(wait=lambda: tensor.copy_(torch.tensor([9, -1])))
+
+        with mock.patch.object(deepspeed.comm, "all_reduce", all_reduce):
+            assert mechanism("common.consensus").Consensus(None).begin_extremes([5])() == ([1], [9])
+
     def test_stock_gather_after_a_step(self):
         config, _ = variant(KEPT_STOCK, "all_reduce", 3)
         with simulate(), engine_for({**config, "gradient_accumulation_steps": 1}, SMALL) as engine:

@@ -15,7 +15,7 @@ import hashlib
 import json
 import secrets
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +43,7 @@ class Consensus:
         self._round = 0  # random, so that no other engine, or earlier attempt at the job, has used its keys
         self._musters = 0
         self._gave_up = False
+        self._latest: torch.Tensor | None = None
 
     def poll(self, *news: Collection[int]) -> list[set[int]]:
         """For each collection of numbers from 0 up, those that any rank has in it."""
@@ -63,8 +64,20 @@ class Consensus:
 
     def extremes(self, numbers: Sequence[int]) -> tuple[list[int], list[int]]:
         """The least of each on any rank, and the greatest."""
-        both = self._max([*numbers, *(-number for number in numbers)])
-        return [-number for number in both[len(numbers) :]], both[: len(numbers)]
+        return _least_and_most(self._max(_with_negatives(numbers)))
+
+    def begin_extremes(self, numbers: Sequence[int]) -> Callable[[], tuple[list[int], list[int]]]:
+        """Makes this rank's part of ``extremes``. Only a call of the result waits for the others."""
+        with self._on_its_stream():
+            tensor = self._on_device(_with_negatives(numbers), torch.int64)
+            work = dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=self.group, async_op=True)
+
+        def finish() -> tuple[list[int], list[int]]:
+            with self._on_its_stream():
+                work.wait()
+                return _least_and_most(tensor.tolist())
+
+        return finish
 
     def differs(self, number: int) -> bool:
         least, most = self.extremes([number])
@@ -117,7 +130,24 @@ class Consensus:
 
     @waits_for(Cause.RANKS)
     def _max(self, numbers: list[int], dtype: torch.dtype = torch.int64) -> list[int]:
-        with contextlib.nullcontext() if self._stream is None else switched_to(self._stream):
-            tensor = torch.tensor(numbers, dtype=dtype, device=get_accelerator().current_device_name())
+        with self._on_its_stream():
+            tensor = self._on_device(numbers, dtype)
             dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=self.group)
             return tensor.tolist()
+
+    def _on_its_stream(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._stream is None else switched_to(self._stream)
+
+    def _on_device(self, numbers: list[int], dtype: torch.dtype) -> torch.Tensor:
+        """It is kept, and with it the allocator's segment, so that the next finds room on a full device."""
+        self._latest = torch.tensor(numbers, dtype=dtype, device=get_accelerator().current_device_name())
+        return self._latest
+
+
+def _with_negatives(numbers: Sequence[int]) -> list[int]:
+    return [*numbers, *(-number for number in numbers)]
+
+
+def _least_and_most(greatest: list[int]) -> tuple[list[int], list[int]]:
+    half = len(greatest) // 2
+    return [-number for number in greatest[half:]], greatest[:half]

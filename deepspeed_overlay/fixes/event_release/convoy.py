@@ -16,6 +16,12 @@ Note [One order of calls]
 Note [Silent calls]
     A call that finds its weights gathered opens no leg, and leaves them so. Stock makes no collective there either, so
     scripts make such calls on one rank alone. If several ranks then call different parts, they are served in rounds.
+
+Note [Leaving word]
+    A forward may raise on one rank after its last gather, as in the loss, and the script may then have the ranks vote
+    to skip the batch. The others are at the closing meeting, which must go before that vote. So a rank with nothing
+    else to send leaves its word there. It doesn't wait, since the others may be in a collective of the model's, and
+    the error would never show. Nor can it join in what follows a meeting, so the ranks learn nothing from that leg.
 """
 
 from collections.abc import Collection, Sequence
@@ -166,20 +172,21 @@ class Convoy:
         if self.rounds.gradients is not None:
             self.rounds.gradients.abandon()
 
+    def leave(self) -> None:
+        """As ``abandon``, where the forward has raised. See Note [Leaving word]."""
+        assert self.place is not None
+        try:
+            if self.rounds.outbox.is_empty() and (self._follower is None or self._follower.has_sent_all()):
+                self.rounds.meetings.leave_word(self._finish(self.place, was_abandoned=True))
+        finally:
+            self.abandon()
+
     def close(self) -> None:
         if (place := self._unclosed) is None:
             return
         was_abandoned, self.place, self._unclosed = self.place is None, place, None
         try:
-            modules = digest(tuple([ids for kind, ids, _ in self._trace if kind == Kind.FORWARD]))
-            word = Word(place, strayed=self._strayed, modules=modules)
-            if (follower := self._follower) is not None:
-                follower.finish()
-                wasted = not (self.is_uneven or was_abandoned) and follower.has_wasted_much()
-                word = word._replace(skipped=follower.has_skipped, wasted=wasted)
-            if place != Place.BACKWARD:  # after which every rank releases what it has kept
-                word = word._replace(holdings=digest(self.rounds.params.gathered()))
-            least, most = self.rounds.close(word)
+            least, most = self.rounds.close(self._finish(place, was_abandoned))
         except OutOfMemoryError:  # the others are still waiting for this rank to close it
             self._unclosed = place
             self.abandon()
@@ -189,7 +196,7 @@ class Convoy:
                 self.place, self.on_plan, self.rounds.outbox.cut = None, False, ()
         if was_abandoned:
             self.rounds.states.discard_prefetched()
-        if self._joint is not None:
+        if self._joint is not None and (least.has_left == most.has_left or least.holdings != most.holdings):
             leg, course = self._joint
             self.is_uneven |= least.modules != most.modules
             if not most.strayed:
@@ -199,6 +206,18 @@ class Convoy:
             self.has_learned |= bool(most.strayed)
             if most.strayed or least.holdings != most.holdings:
                 self.rider.level()
+
+    def _finish(self, place: int, was_abandoned: bool) -> Word:
+        """Makes the plan's last calls. Returns what to say as the leg closes."""
+        modules = digest(tuple([ids for kind, ids, _ in self._trace if kind == Kind.FORWARD]))
+        word = Word(place, strayed=self._strayed, modules=modules)
+        if (follower := self._follower) is not None:
+            follower.finish()
+            wasted = not (self.is_uneven or was_abandoned) and follower.has_wasted_much()
+            word = word._replace(skipped=follower.has_skipped, wasted=wasted)
+        if place != Place.BACKWARD:  # after which every rank releases what it has kept
+            word = word._replace(holdings=digest(self.rounds.params.gathered()))
+        return word
 
     def _go_to(self, kind: Kind, params: Sequence[Any], stream: Stream) -> None:
         ids = tuple([param.ds_id for param in params])

@@ -75,6 +75,16 @@ class Follower:
         self._skip_to(len(self._course.itinerary.steps), current_stream())
         self.reduce(only_if_ready=False)
 
+    def has_sent_all(self) -> bool:
+        """Whether ``finish`` would make no collective."""
+        itinerary, plan, first, launches, _ = self._course
+        have = set(self._have)
+        for step, stop in enumerate(itinerary.steps[self.cursor :], first + self.cursor):
+            if stop.visit.kind == Kind.AFRESH or not have.issuperset((*stop.visit.ids, *plan.prefetch[step])):
+                return False
+            have -= self._leaving(step) - self._rounds.states.parks
+        return self._launched == len(launches)
+
     def has_wasted_much(self) -> bool:
         """Whether it has gathered half as much again as it has used."""
         used = wasted = 0
@@ -118,13 +128,16 @@ class Follower:
                 rounds.outbox.add_gather(ids)
                 have.update(ids)
                 stays.update(ids)
-        fates = plan.fates[step]
-        leaving = set(fates[Reuse.NONE])
-        if not self._evaluating:
-            leaving |= set(fates[Reuse.ON_STOCK]) - self._rider.as_stock
-        leaving -= self._pinned
+        leaving = self._leaving(step)
         stays.update(needed)
         stays -= leaving
         have -= leaving - rounds.states.parks
         rounds.outbox.send(stream)
         return visit
+
+    def _leaving(self, step: int) -> set[int]:
+        fates = self._course.plan.fates[step]
+        leaving = set(fates[Reuse.NONE])
+        if not self._evaluating:
+            leaving |= set(fates[Reuse.ON_STOCK]) - self._rider.as_stock
+        return leaving - self._pinned

@@ -8,7 +8,7 @@ Every meeting has the same size, so ranks that come to different ones still meet
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from ..common.c10d import ranks_of
@@ -39,6 +39,7 @@ class Word(NamedTuple):
     skipped: int = 0
     wasted: int = 0  # it skipped much
     modules: int = 0  # a digest of those that it ran forward
+    has_left: int = 0  # Note [Leaving word]
 
 
 class Minutes(NamedTuple):
@@ -54,17 +55,23 @@ def digest(value: Hashable) -> int:
 class Meetings:
     def __init__(self, model: Any, consensus: Consensus) -> None:
         self.sent = 0
-        self.waits_at: int | None = None  # the place of the meeting that this rank is in
+        self.waits_at: int | None = None  # the place of the meeting that this rank is in, or that has failed
+        self._unread: Callable[[], tuple[list[int], list[int]]] | None = None
         self._model = model
         self._consensus = consensus
 
     def note_sent(self, *numbers: int) -> None:
         self.sent = digest((self.sent, *numbers))
 
+    def leave_word(self, word: Word) -> None:
+        """Takes part in a meeting without waiting for it. The next ``hold`` gives its minutes, and holds none."""
+        if self.waits_at is None:  # else the others may be gone
+            self._unread = self._consensus.begin_extremes(word._replace(sent=self.sent, has_left=1))
+
     def hold(self, word: Word) -> Minutes:
-        self.waits_at = word.place
-        least, most = (Word(*numbers) for numbers in self._consensus.extremes(word._replace(sent=self.sent)))
-        self.waits_at = None
+        self.waits_at, unread, self._unread = word.place, self._unread, None
+        extremes = unread() if unread else self._consensus.extremes(word._replace(sent=self.sent))
+        least, most = (Word(*numbers) for numbers in extremes)
         if least.place != most.place and most.place < Place.CALL:  # a call can be served from anywhere
             raise RuntimeError(
                 f"ZeRO-3's ranks have made different numbers of passes.\n  {self._whereabouts(word.place)}\n"
@@ -76,6 +83,7 @@ class Meetings:
                 "ZeRO-3's ranks have gathered or reduced different weights together, so it stops before it updates "
                 f"one.\n  {self._whereabouts(word.place)}\nCheck that every rank has built the same model."
             )
+        self.waits_at = None
         self.note_sent()
         return Minutes(least, most)
 

@@ -50,6 +50,16 @@ class Outbox:
         self._calls.append(launch)
         self._meetings.note_sent(1, *launch.ids)
 
+    def is_empty(self) -> bool:
+        return not self._calls
+
+    def forget_cut(self) -> None:
+        """Every rank has dropped its secondary shards, maybe in a leg that has raised."""
+        self.cut = ()
+        for call in self._calls:
+            if isinstance(call, _Gather):
+                call.cut = ()
+
     def send(self, stream: Stream) -> None:
         """``stream`` is the current one. See Note [Owed calls]."""
         calls = self._calls

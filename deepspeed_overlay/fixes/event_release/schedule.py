@@ -105,7 +105,7 @@ class GatherSchedule:
         convoy = self.convoy
         is_of_all_ranks = module is self._model or (convoy.place is not None and convoy.is_joint)
         if convoy.place is not None and (convoy.place != Place.FORWARD or module is self._model):
-            (convoy.abandon if has_raised else convoy.close)()
+            (convoy.leave if has_raised else convoy.close)()
         if is_of_all_ranks and convoy.place is None and not torch.is_grad_enabled():
             self.copies.release_idle()  # no backward follows
         self.watch_shards()
@@ -159,6 +159,11 @@ class GatherSchedule:
         """The weights that will outlast this pass are as new as their shards, unless they are watched already."""
         lasting = self._persistent + (self._weights.having(State.KEPT) if self.copies.evaluating else [])
         self._shards.watch(param for param in lasting if is_gathered(param) and not upstream_state.held_by_user(param))
+
+    def end_checkpoint(self) -> None:
+        """DeepSpeed has dropped hpZ's secondary shards, and gathered the persistent weights."""
+        self.convoy.rounds.outbox.forget_cut()
+        self.watch_shards()
 
     def forget_copies(self) -> None:
         """DeepSpeed is about to release every weight."""

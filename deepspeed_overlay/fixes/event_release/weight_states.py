@@ -20,10 +20,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus, free_param
 
 from ..common import upstream_state
 from ..common.streams import Stream, current_stream, labelled
+from ..common.torch_private import OutOfMemoryError
 from .gather import GatheredWeight, WeightGatherer
 
 _NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
@@ -135,8 +136,7 @@ class WeightStates:
         if param.ds_status is _NOT_AVAILABLE:
             residence.disown()
         elif not is_ours or needs_secondary:
-            with torch.no_grad():  # or hpZ's secondary shard would join the graph
-                param.partition()  # DeepSpeed gathered it, or must cut that shard from it
+            _partition(param)  # DeepSpeed gathered it, or must cut hpZ's secondary shard from it
         else:
             residence.state, residence.copy = State.RELEASED, None
             param.ds_status, param.data = _NOT_AVAILABLE, _no_data(param.dtype, param.device)
@@ -145,6 +145,15 @@ class WeightStates:
     def discard_prefetched(self) -> None:
         for param in self.having(State.PREFETCHED):
             self._held.pop(param.ds_id).ds_residence.disown()
+
+
+def _partition(param: Any) -> None:
+    try:
+        with torch.no_grad():  # or hpZ's secondary shard would join the graph
+            param.partition()
+    except OutOfMemoryError:  # for that shard. The ranks use it only if all have it, and a release must not fail.
+        hand_to_deepspeed(param)
+        free_param(param)
 
 
 def hand_to_deepspeed(param: Any) -> None:

@@ -63,18 +63,15 @@ def _post_step(stock: Stock, self: Any, timer_names: Any) -> None:
     if (hooks := self._get_param_coordinator().module_hooks) is not None:
         hooks.end_step()
     stock(self, timer_names)
-    _watch_persistent_weights(self)
+    if hooks is not None:
+        hooks.schedule.watch_shards()
 
 
 @RELEASE.around(Stage3, "checkpoint_event_epilogue")
 def checkpoint_event_epilogue(stock: Stock, self: Any) -> None:
     stock(self)
-    _watch_persistent_weights(self)
-
-
-def _watch_persistent_weights(self: Any) -> None:
     if (hooks := self._get_param_coordinator().module_hooks) is not None:
-        hooks.schedule.watch_shards()
+        hooks.schedule.end_checkpoint()
 
 
 @RELEASE.around(Stage3, "create_reduce_and_remove_grad_hooks")
