@@ -20,8 +20,9 @@ Note [Silent calls]
 Note [Leaving word]
     A forward may raise on one rank after its last gather, as in the loss, and the script may then have the ranks vote
     to skip the batch. The others are at the closing meeting, which must go before that vote. So a rank with nothing
-    else to send leaves its word there. It doesn't wait, since the others may be in a collective of the model's, and
-    the error would never show. Nor can it join in what follows a meeting, so the ranks learn nothing from that leg.
+    else to send leaves its word there. It doesn't wait, since the others may never come, and the error wouldn't show.
+    Nor can it join in what follows a meeting, so the ranks learn nothing from that leg. If the others have a
+    collective of the model's still to make on the same group, the word is paired with that, and the job fails.
 """
 
 from collections.abc import Collection, Sequence
@@ -178,6 +179,7 @@ class Convoy:
         try:
             if self.rounds.outbox.is_empty() and (self._follower is None or self._follower.has_sent_all()):
                 self.rounds.meetings.leave_word(self._finish(self.place, was_abandoned=True))
+                self.on_plan = False  # its position is now that of the ranks that have closed the leg
         finally:
             self.abandon()
 

@@ -67,10 +67,15 @@ class Meetings:
         """Takes part in a meeting without waiting for it. The next ``hold`` gives its minutes, and holds none."""
         if self.waits_at is None:  # else the others may be gone
             self._unread = self._consensus.begin_extremes(word._replace(sent=self.sent, has_left=1))
+            self.note_sent()
 
     def hold(self, word: Word) -> Minutes:
         self.waits_at, unread, self._unread = word.place, self._unread, None
-        extremes = unread() if unread else self._consensus.extremes(word._replace(sent=self.sent))
+        if unread:
+            extremes = unread()
+        else:
+            extremes = self._consensus.extremes(word._replace(sent=self.sent))
+            self.note_sent()
         least, most = (Word(*numbers) for numbers in extremes)
         if least.place != most.place and most.place < Place.CALL:  # a call can be served from anywhere
             raise RuntimeError(
@@ -84,7 +89,6 @@ class Meetings:
                 f"one.\n  {self._whereabouts(word.place)}\nCheck that every rank has built the same model."
             )
         self.waits_at = None
-        self.note_sent()
         return Minutes(least, most)
 
     def _whereabouts(self, place: int) -> str:

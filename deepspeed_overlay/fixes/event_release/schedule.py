@@ -178,6 +178,8 @@ class GatherSchedule:
         self._wanted.add(param.ds_id)
         agreed = at_once and self._consensus.muster(f"{self.convoy.position}/{param.ds_id}")
         if agreed:
+            if self.convoy.place is None and not self.convoy.on_plan:  # Note [Leaving word]
+                self.convoy.close()  # as the others have, so that all gather from the same shards
             self.copies.as_stock.add(param.ds_id)
             self._weights.parks.discard(param.ds_id)
         return agreed

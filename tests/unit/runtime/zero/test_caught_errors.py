@@ -64,6 +64,19 @@ class TestSkippedBatches(DistributedTest):
             run = train(config, Tripping, 4, micro_step, expect_fix=True)
         assert_same(run, train(on_stock(config, overlap_comm=False), Tripping, 4))
 
+    @pytest.mark.parametrize("zero", [{}, {"zero_hpz_partition_size": 2}], ids=["plain", "hpz"])
+    def test_weights_that_stock_keeps_can_be_read_after_the_vote(self, zero):
+        def micro_step(engine, batch):
+            if engine.micro_steps == 5:
+                assert on_any_rank(fails(engine, batch, 5 if dist.get_rank() == 1 else None))
+                norms.append(engine.module.blocks[0].up.weight.norm().item())
+            return forward_backward(engine, batch)
+
+        norms, config = [], make_config(3, zero)
+        run = train(config, Tripping, 4, micro_step, expect_fix=True)
+        assert_same(run, train(on_stock(config, overlap_comm=False), Tripping, 4, micro_step))
+        assert norms[0] == norms[1] > 0
+
     def test_a_forward_that_raises_early_gathers_no_more(self):
         """Memory may be full, so that one rank gets further than another."""
 
