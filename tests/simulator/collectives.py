@@ -106,7 +106,7 @@ def collective_patches(timeline, memory):
         stand_ins[function] = simulated(name, getattr(backend, function), arguments[:1], arguments)
     return [
         mock.patch.multiple(backend, **stand_ins),
-        mock.patch.object(torch.distributed, "get_backend", lambda group=None: "nccl"),
+        mock.patch.object(torch.distributed, "get_backend", lambda group=None: "simulated"),
         coalesced(COALESCED, "all_gather_into_tensor_coalesced", backend.all_gather_function),
         coalesced(COALESCED_REDUCTION, "reduce_scatter_tensor", backend.reduce_scatter_function),
     ]

@@ -11,6 +11,7 @@ Note [Poll or muster]
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import secrets
@@ -71,13 +72,7 @@ class Consensus:
         with self._on_its_stream():
             tensor = self._on_device(_with_negatives(numbers), torch.int64)
             work = dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=self.group, async_op=True)
-
-        def finish() -> tuple[list[int], list[int]]:
-            with self._on_its_stream():
-                work.wait()
-                return _least_and_most(tensor.tolist())
-
-        return finish
+        return functools.partial(self._end_extremes, tensor, work)
 
     def differs(self, number: int) -> bool:
         least, most = self.extremes([number])
@@ -120,6 +115,11 @@ class Consensus:
         self._gave_up = store.compare_set(key, "", "yes" if complete else "no") != b"yes"  # the first verdict holds
         self._musters += not self._gave_up
         return not self._gave_up
+
+    def _end_extremes(self, tensor: torch.Tensor, work: Any) -> tuple[list[int], list[int]]:
+        with self._on_its_stream():
+            work.wait()
+            return _least_and_most(tensor.tolist())
 
     def _union(self, own: Collection[int], top: int) -> set[int]:
         present = [0] * (top + 1)
