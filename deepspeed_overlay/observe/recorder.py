@@ -74,7 +74,7 @@ class Recorder(Observer):
                 self._prepare_trace()
             elif number == _FIRST_TRACED - 1 and self._profile is not None:
                 self._profile.step()
-                self._profile.add_metadata_json(BLOCK, json.dumps(self._facts(engine)))
+                self._profile.add_metadata_json(BLOCK, json.dumps(facts_of(engine, self._peak)))
             elif number == _LAST_TRACED:
                 self._end_trace()
 
@@ -112,18 +112,6 @@ class Recorder(Observer):
         finally:
             self._is_starting = False
         self._profile = profile
-
-    def _facts(self, engine: Any) -> dict[str, int]:
-        """What the report's forecast needs, and no trace shows."""
-        sizes = [(getattr(p, "ds_numel", p.numel()) * p.element_size(), p.requires_grad) for p in engine.parameters()]
-        return {
-            "stage": int(engine.zero_optimization_stage()),
-            "accumulation": engine.gradient_accumulation_steps(),
-            "trained_bytes": sum(size for size, trains in sizes if trains),
-            "frozen_bytes": sum(size for size, trains in sizes if not trains),
-            "peak_bytes": self._peak,
-            "device_bytes": device_bytes(),
-        }
 
     def _end_snapshot(self) -> None:
         if self._records_memory:
@@ -169,6 +157,19 @@ class Recorder(Observer):
         except Exception as error:  # the profiler and the disk raise many kinds
             with contextlib.suppress(OSError):  # the log may be on that disk too
                 print(f"{BLOCK}: {self._stem} goes without {what}: {error}", file=sys.stderr, flush=True)
+
+
+def facts_of(engine: Any, peak: int) -> dict[str, int]:
+    """What the report's forecast needs, and no trace shows."""
+    sizes = [(getattr(p, "ds_numel", p.numel()) * p.element_size(), p.requires_grad) for p in engine.parameters()]
+    return {
+        "stage": int(engine.zero_optimization_stage()),
+        "accumulation": engine.gradient_accumulation_steps(),
+        "trained_bytes": sum(size for size, trains in sizes if trains),
+        "frozen_bytes": sum(size for size, trains in sizes if not trains),
+        "peak_bytes": peak,
+        "device_bytes": device_bytes(),
+    }
 
 
 def _export(profile: Any, path: Path) -> None:

@@ -88,8 +88,8 @@ def _measure_family(series: Series, family: Family, report: Callable[[Row], None
                     | figures
                 )
                 if series.recordings:
-                    stem = series.recordings / f"{name}_{figures['link']}_{series.system}"
-                    record(*timer.recorded, stem, "GatherOrScatter" if job.zero["stage"] == 3 else "AllReduce")
+                    stem = f"{name}_{figures['link']}_{series.system}" + f"_{budget:g}GB" * (budget > 0)
+                    record(*timer.recorded, series.recordings / stem, trainer.facts(int(figures["peak"] * 1e9)))
     trainer.close()
 
 

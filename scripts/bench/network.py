@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -46,6 +47,7 @@ class Network:
         self.owed = 0  # reductions still to be late
         self.sent = 0.0  # bytes
         self.collectives = 0
+        self.labels: list[dict[str, Any]] | None = None  # in a trace: of each collective that occupies the link
         self._spin: Callable[[float], None]
         self._idle: torch.cuda.Event  # follows the last collective; a wait sees it as it is when the wait is queued
         self._last_stream: int | None = None

@@ -41,6 +41,14 @@ def _is_even(tensors: Tensors) -> bool:
     return len({tensor.numel() for tensor in tensors}) == 1
 
 
+def _label(name: str, tensors: Tensors, ranks: int) -> dict[str, Any]:
+    """What torch's profiler says of an NCCL kernel."""
+    label = {"Collective name": name, "Group size": ranks}
+    if not tensors:
+        return label
+    return label | {"In msg nelems": tensors[0].numel(), "dtype": tensors[0].type().split(".")[-1][: -len("Tensor")]}
+
+
 @functools.cache
 def _noise(device: torch.device) -> torch.Tensor:
     noise = torch.randn(2**20 + 8, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -97,10 +105,13 @@ class EmulatedPeers(dist.ProcessGroup):
         return dist.distributed_c10d._world.pg_names[self]
 
     def _run(
-        self, opts: Any, tensors: Tensors, link_bytes: float, fill: Callable[[], Any] = tuple, reduces: bool = False
+        self, name: str, opts: Any, tensors: Tensors, link_bytes: float, fill: Callable[[], Any] = tuple
     ) -> _Work:
-        late = reduces and network.owed > 0 and _carries_gradients(tensors, opts)
+        """The first of ``tensors`` is the message."""
+        late = network.owed > 0 and self._reduces(name) and _carries_gradients(tensors, opts)
         ms = network.charge(link_bytes, self._ranks, late, launch=not self._coalesced)
+        if ms and network.labels is not None:
+            network.labels.append(_label(name, tensors, self._ranks))
         work = _Work()
         if self._stream is None:
             fill()
@@ -129,17 +140,17 @@ class EmulatedPeers(dist.ProcessGroup):
         return whole
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> _Work:
-        return self._run(opts, tuple(tensors), self._factors["all_reduce"] * _nbytes(tensors), reduces=True)
+        return self._run("allreduce", opts, tuple(tensors), self._factors["all_reduce"] * _nbytes(tensors))
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> _Work:
-        return self._run(opts, tuple(tensors), self._factors["reduce"] * _nbytes(tensors), reduces=True)
+        return self._run("reduce", opts, tuple(tensors), self._factors["reduce"] * _nbytes(tensors))
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> _Work:
         def fill() -> None:
             if getattr(opts, "rootRank", 0) and _is_payload(tensors[0]) and tensors[0].is_contiguous():
                 _receive(tensors[0], None)
 
-        return self._run(opts, tuple(tensors), self._factors["broadcast"] * _nbytes(tensors), fill)
+        return self._run("broadcast", opts, tuple(tensors), self._factors["broadcast"] * _nbytes(tensors), fill)
 
     def reduce_scatter_tensor_coalesced(self, outputs: Tensors, sources: Tensors, opts: Any = None) -> _Work:
         def fill() -> None:
@@ -148,7 +159,7 @@ class EmulatedPeers(dist.ProcessGroup):
                     output.data.view(-1).copy_(source.data.view(self._ranks, -1)[0])
 
         link_bytes = self._factors["reduce_scatter"] * _nbytes(sources)
-        return self._run(opts, (*sources, *outputs), link_bytes, fill, reduces=True)
+        return self._run("reduce_scatter", opts, (*sources, *outputs), link_bytes, fill)
 
     def _reduce_scatter_base(self, output: torch.Tensor, source: torch.Tensor, opts: Any = None) -> _Work:
         return self.reduce_scatter_tensor_coalesced((output,), (source,), opts)
@@ -157,7 +168,9 @@ class EmulatedPeers(dist.ProcessGroup):
         """NCCL reduces uneven parts one by one."""
         parts = sources[0]
         link_bytes = self._factors["reduce_scatter" if _is_even(parts) else "reduce"] * _nbytes(parts)
-        return self._run(opts, (*parts, *outputs), link_bytes, lambda: _receive(outputs[0], parts[0]), reduces=True)
+        return self._run(
+            "reduce_scatter", opts, (*parts, *outputs), link_bytes, lambda: _receive(outputs[0], parts[0])
+        )
 
     def allgather_into_tensor_coalesced(self, outputs: Tensors, sources: Tensors, opts: Any = None) -> _Work:
         def fill() -> None:
@@ -165,7 +178,8 @@ class EmulatedPeers(dist.ProcessGroup):
                 rows = output.data.view(self._ranks, -1)
                 (rows[1:] if output.data_ptr() == source.data_ptr() else rows).copy_(source.data.view(-1))
 
-        return self._run(opts, (*outputs, *sources), self._factors["all_gather"] * _nbytes(outputs), fill)
+        link_bytes = self._factors["all_gather"] * _nbytes(outputs)
+        return self._run("all_gather", opts, (*sources, *outputs), link_bytes, fill)
 
     def _allgather_base(self, output: torch.Tensor, source: torch.Tensor, opts: Any = None) -> _Work:
         return self.allgather_into_tensor_coalesced((output,), (source,), opts)
@@ -179,13 +193,13 @@ class EmulatedPeers(dist.ProcessGroup):
                 _receive(part, sources[0])
 
         link_bytes = self._factors["all_gather" if _is_even(parts) else "broadcast"] * _nbytes(parts)
-        return self._run(opts, (*parts, *sources), link_bytes, fill)
+        return self._run("all_gather", opts, (*sources, *parts), link_bytes, fill)
 
     def alltoall_base(
         self, output: torch.Tensor, source: torch.Tensor, output_sizes: Any, source_sizes: Any, opts: Any = None
     ) -> _Work:
         link_bytes = max(self._bytes_of_peers(output, output_sizes), self._bytes_of_peers(source, source_sizes))
-        return self._run(opts, (output, source), link_bytes, lambda: _receive(output, source), self._is_world())
+        return self._run("all_to_all", opts, (source, output), link_bytes, lambda: _receive(output, source))
 
     def alltoall(self, outputs: Tensors, sources: Tensors, opts: Any = None) -> _Work:
         def fill() -> None:
@@ -193,19 +207,19 @@ class EmulatedPeers(dist.ProcessGroup):
                 _receive(output, source)
 
         link_bytes = max(_nbytes(outputs[1:]), _nbytes(sources[1:]))
-        return self._run(opts, (*outputs, *sources), link_bytes, fill, self._is_world())
+        return self._run("all_to_all", opts, (*sources, *outputs), link_bytes, fill)
 
     def _bytes_of_peers(self, tensor: torch.Tensor, sizes: Sequence[int] | None) -> float:
         sizes = sizes or [1] * self._ranks
         return tensor.nbytes * sum(sizes[1:]) / max(1, sum(sizes))
 
-    def _is_world(self) -> bool:
+    def _reduces(self, name: str) -> bool:
         """An all-to-all among all the ranks may stand for a reduction. Among fewer it carries experts' tokens."""
-        return self._ranks == dist.get_world_size()
+        return "reduce" in name or (name == "all_to_all" and self._ranks == dist.get_world_size())
 
     def barrier(self, opts: Any = None) -> _Work:
         """As NCCL's does, it also blocks the host."""
-        work = self._run(opts, (), 0)
+        work = self._run("barrier", opts, (), 0)
         if self._stream is not None:
             work.wait()
             torch.cuda.current_stream().synchronize()

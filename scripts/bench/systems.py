@@ -1,5 +1,6 @@
 """Builds a job's model, and wraps it in DeepSpeed."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ class Trainer(NamedTuple):
     set_accumulation: Callable[[int], Any] = lambda _: None  # between steps
     set_budget: Callable[[int], Any] = lambda _: None  # of an engine that has one
     check: Callable[[], Any] = lambda: None  # raises if training has gone wrong
+    facts: Callable[[int], dict[str, int]] = lambda _: {}  # for a trace, given the peak in bytes
 
 
 def build_model(job: Job, shape: dict[str, Any], device: str) -> Any:
@@ -70,6 +72,7 @@ def with_deepspeed(job: Job, model: Any, overlay_block: dict[str, Any]) -> Train
     import deepspeed  # late: the caller chooses which DeepSpeed, and whether the fixes are on
 
     import deepspeed_overlay
+    from deepspeed_overlay.observe.recorder import facts_of
 
     deepspeed_overlay.enable()
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -109,4 +112,5 @@ def with_deepspeed(job: Job, model: Any, overlay_block: dict[str, Any]) -> Train
         if engine.skipped_steps or not 0 <= norm < math.inf:
             raise FloatingPointError(f"{engine.skipped_steps} steps were skipped, and the gradients' norm is {norm}")
 
-    return Trainer(engine, engine.backward, engine.step, engine.destroy, set_accumulation, set_budget, check)
+    facts = functools.partial(facts_of, engine)
+    return Trainer(engine, engine.backward, engine.step, engine.destroy, set_accumulation, set_budget, check, facts)

@@ -10,8 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from deepspeed_overlay.report.trace_events import Collector, Message, Work
 from scripts.bench import peers
 from scripts.bench.network import FREE, Link, Network
+from scripts.bench.recording import label_collectives
 
 ROOT = Path(peers.__file__).parents[2]
 TINY_MODEL_BYTES = 2 * 6800
@@ -118,3 +120,18 @@ def test_streams_take_turns_on_the_link(network, monkeypatch):
         monkeypatch.setattr(torch.cuda, "current_stream", lambda _, stream=stream: stream)
         network.occupy(ms)
     assert log == ["wait", "sleep", "record 0", "sleep", "record 0", "wait", "sleep", "record 1"]
+
+
+def test_a_trace_names_each_collective_as_nccls(network):
+    world, network.labels, network.link = group(), [], Link(25)
+    world.all_gather_single(ones().bfloat16(), ones(NUMEL // 8).bfloat16())
+    world.allreduce([ones(4 * NUMEL).bfloat16()])
+    world.allreduce([ones(2)])
+    kernel = {"ph": "X", "cat": "kernel", "name": "emulated_collective", "pid": 0, "tid": 7, "ts": 1, "dur": 1}
+    events = [kernel | {"args": {"correlation": launch}} for launch in (3, 1, 2)]  # streams come one after another
+    label_collectives(events, network.labels)
+    collector = Collector()
+    for event in events:
+        collector.add(event)
+    assert list(collector.operations[5::6]) == [Work.OTHER_COLLECTIVE, Work.GATHER, Work.REDUCTION]
+    assert collector.messages == {2: Message(8 * NUMEL, 8, reaches_all=True)}
