@@ -133,6 +133,8 @@ class TestRanksThatDiffer(DistributedTest):
 
 
 class TestManyRanksThatDiffer(DistributedTest):
+    world_size = 8
+
     @pytest.mark.parametrize("config", ["zero2", "zero1_unset"])
     def test_as_plain_torch(self, config):
         assert_as_plain_torch(CONFIGS[config], ROUTES["shuffled"])

@@ -45,10 +45,10 @@ CONFIGS = {
 }
 
 
-def assert_as_plain_torch(config=CONFIG, build=Routed, route=some_blocks, micro_step=plain_step):
+def assert_as_plain_torch(config=CONFIG, build=Routed, route=some_blocks, micro_step=plain_step, micro_batches=8):
     with race_prone(), coalescing():
-        weights = trained(config, build, route, 8, micro_step)
-    torch.testing.assert_close(weights, in_plain_torch(config, build, route, 8), rtol=1e-4, atol=1e-6)
+        weights = trained(config, build, route, micro_batches, micro_step)
+    torch.testing.assert_close(weights, in_plain_torch(config, build, route, micro_batches), rtol=1e-4, atol=1e-6)
 
 
 def with_a_hook(engine, batch):
@@ -268,6 +268,9 @@ class TestRanksThatRunOtherModules(DistributedTest):
 
 
 class TestManyRanksThatRunOtherModules(DistributedTest):
+    world_size = 4
+    device = "cpu"  # they make thousands of collectives, which takes minutes on a shared card
+
     @pytest.mark.parametrize("route", ["skipped_at_random", "shuffled"])
     def test_routes(self, route):
         assert_as_plain_torch(route=ROUTES[route])
@@ -278,6 +281,13 @@ class TestManyRanksThatRunOtherModules(DistributedTest):
     def test_with_more_traces_than_are_shared_at_once(self):
         with mock.patch.object(mechanism("common.consensus"), "_MOST_SHARED", 1):
             assert_as_plain_torch()
+
+
+class TestEightRanksThatRunOtherModules(DistributedTest):
+    world_size = 8
+
+    def test_two_steps(self):
+        assert_as_plain_torch(micro_batches=4)
 
 
 class Optional(torch.nn.Module):
