@@ -103,6 +103,7 @@ def main() -> None:
         os.environ["DS_OVERLAY"] = "0"
         importlib.import_module("deepspeed")
     gc.freeze()  # DeepSpeed collects many times as it starts
+    method = "spawn" if torch.cuda.is_initialized() else "fork"  # importing an older DeepSpeed initialises CUDA
     rows: list[Row] = []
     failures = []
     todo = list(plan(args))
@@ -110,7 +111,7 @@ def main() -> None:
     while todo:
         series, begun = todo.pop(0), 0
         receiver, sender = multiprocessing.Pipe(duplex=False)
-        process = multiprocessing.get_context("fork").Process(target=measure, args=(series, sender.send))
+        process = multiprocessing.get_context(method).Process(target=measure, args=(series, sender.send))
         process.start()
         sender.close()
         with contextlib.suppress(EOFError):

@@ -33,7 +33,7 @@ SKIPS = [
     ("", "0.17.5", r"the_tail_runs|a_long_tail|oversized_gradients_count", "every backward shows its running sum"),
     ("", "0.17.3", r"test_same_bits", "stock's linear function fails on a frozen weight with a bias that trains"),
     ("", "0.17.1", r"interrupt_forward-3", "stock can't go on after an interrupted forward"),
-    ("0.16.4", "0.17.1", r"fenced\[all_reduce_fetch", "stock fails with this setting"),
+    ("0.16.4", "0.17.1", r"\[all_reduce_fetch", "stock fails with this setting"),
     ("", "0.16.4", r"overlap_unset-1|refused_or_unsafe\[1-None", "ZeRO-1 has no hooks without overlap_comm"),
 ]
 SKIPS_BEFORE_TORCH_2_8 = [
