@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Iterator
+from multiprocessing.context import ForkProcess, SpawnProcess
 from pathlib import Path
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # leaves CUDA untouched here, so that each case can be forked
@@ -103,7 +104,8 @@ def main() -> None:
         os.environ["DS_OVERLAY"] = "0"
         importlib.import_module("deepspeed")
     gc.freeze()  # DeepSpeed collects many times as it starts
-    method = "spawn" if torch.cuda.is_initialized() else "fork"  # importing an older DeepSpeed initialises CUDA
+    # Importing an older DeepSpeed initialises CUDA.
+    new_process = SpawnProcess if torch.cuda.is_initialized() else ForkProcess
     rows: list[Row] = []
     failures = []
     todo = list(plan(args))
@@ -111,7 +113,7 @@ def main() -> None:
     while todo:
         series, begun = todo.pop(0), 0
         receiver, sender = multiprocessing.Pipe(duplex=False)
-        process = multiprocessing.get_context(method).Process(target=measure, args=(series, sender.send))
+        process = new_process(target=measure, args=(series, sender.send))
         process.start()
         sender.close()
         with contextlib.suppress(EOFError):
