@@ -28,6 +28,7 @@ def make_config(stage, zero=None, overlay=None, **top_level):
     return {
         "train_micro_batch_size_per_gpu": 4,
         "gradient_accumulation_steps": 2,
+        "steps_per_print": 1000,  # older releases' pipelines need it
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "timers": {"throughput": {"enabled": False}},  # its device-wide syncs would hide races

@@ -38,11 +38,11 @@ def requiring():
 class TestTheEngineAgrees(DistributedTest):
     device = "cpu"
 
-    def test_on_what_is_covered(self):
-        for name, stage in cases(FIXED):
-            config, model = variant(FIXED, name, stage)
-            with requiring(), engine_for(config, model) as engine:
-                assert fixes_of(engine) and why_off(config) is None, (name, stage)
+    @pytest.mark.parametrize(("name", "stage"), cases(FIXED))
+    def test_on_what_is_covered(self, name, stage):
+        config, model = variant(FIXED, name, stage)
+        with requiring(), engine_for(config, model) as engine:
+            assert fixes_of(engine) and why_off(config) is None
 
     @pytest.mark.parametrize(("name", "stage"), cases(UNCOVERED))
     def test_on_what_is_not(self, name, stage):

@@ -8,6 +8,7 @@ from deepspeed.accelerator import get_accelerator
 from harness import DistributedTest
 from harness.faults import race_prone
 from harness.models import WIDTH, Block, Stack
+from harness.older_releases import is_at_most
 from harness.scenarios import Routed, with_block
 from harness.training import assert_same, batches, engine_for, make_config, on_stock, train
 from harness.variants import OFFLOAD, UNEVEN
@@ -24,7 +25,9 @@ ZERO3 = [kind for kind in KINDS if kind.startswith("stage3")]
 
 
 def once(model, batch):
-    model(batch).backward()
+    loss = model(batch)
+    needs_the_engine = hasattr(model, "backward") and is_at_most("0.18.2")
+    model.backward(loss) if needs_the_engine else loss.backward()
 
 
 def as_plain_torch(kind, build, passes=once, before_step=lambda model, plain: None):

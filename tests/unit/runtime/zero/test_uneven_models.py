@@ -83,7 +83,8 @@ class TestUnevenModels(DistributedTest):
     def test_as_plain_torch(self, name, stage):
         with engine_for(make_config(stage, gradient_clipping=0), MODELS[name]) as engine:
             for micro_batch in range(MICRO_BATCHES):
-                engine.backward(loss_of(engine, name, dist.get_rank(), micro_batch))
+                # As accelerate does. Some releases would divide both the loss's gradient and that of the logits.
+                engine.backward(loss_of(engine, name, dist.get_rank(), micro_batch) / 2, scale_wrt_gas=False)
                 engine.step()
             weights = whole_weights(engine.module)
         expected, differed = in_plain_torch(name)
