@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -82,6 +83,16 @@ class Stack(nn.Module):
         if hook_stall_ms:  # between a gradient's computation and its copy into the bucket
             for block in self.blocks[1::2]:
                 block.up.weight.register_post_accumulate_grad_hook(lambda _: stall(hook_stall_ms))
+            if self.streams and get_accelerator().device_name() == "cuda":
+                self._bind_hooks_to_streams()
+
+    def _bind_hooks_to_streams(self):
+        """A weight's hooks run on the stream that made its node. Some releases make them all at the start, on one."""
+        self.to(get_accelerator().current_device_name())
+        self._nodes = []
+        for block, stream in zip(self.blocks, itertools.cycle(self.streams)):
+            with get_accelerator().stream(stream):
+                self._nodes += [torch.autograd.graph.get_gradient_edge(param).node for param in block.parameters()]
 
     def forward(self, x):
         if self.checkpointing == "reentrant":

@@ -85,7 +85,8 @@ class TestStalls(DistributedTest):
         def micro_step(engine, batch):
             if engine.micro_steps == 3:
                 be_slow() if dist.get_rank() else None
-                dist.all_reduce(batch.clone())
+                dist.all_reduce(total := batch.sum())
+                total.item()  # under NCCL the host waits only here
             return forward_backward(engine, batch)
 
         with reports_of_all_ranks() as (reports, be_slow):
