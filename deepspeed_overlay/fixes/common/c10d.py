@@ -6,12 +6,15 @@
 DeepSpeed allows such calls only under ``deepspeed/comm``, so that is where the patch series puts this file.
 """
 
+import weakref
 from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d
 
 StoreError = torch.distributed.DistError
+
+_is_gloo: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def group_or_world(group: Any = None) -> Any:
@@ -26,7 +29,14 @@ def has_real_peers() -> bool:
 
 
 def is_gloo(group: Any) -> bool:
-    return bool(torch.distributed.get_backend(group) == "gloo")
+    if (group := group_or_world(group)) not in _is_gloo:
+        _is_gloo[group] = torch.distributed.get_backend(group) == "gloo"
+    return _is_gloo[group]
+
+
+def size_of(group: Any) -> int:
+    """As ``get_world_size``, without its five layers of checks."""
+    return int(group_or_world(group).size())
 
 
 def own_rank() -> int:

@@ -63,7 +63,7 @@ class HookWatch:
         if self._listed or made != self._made_before_listing:
             self._listed, self._made_before_listing = self._lists_any(), made
 
-    def gradient_arrived(self, position: str = "") -> bool:
+    def gradient_arrived(self, position: object = "") -> bool:
         """Whether it must stay where hooks can see it. Ranks can find hooks together only at the same ``position``."""
         self._gradients += 1
         self._in_forward = False
@@ -94,7 +94,7 @@ class HookWatch:
             return False
         return not getattr(getattr(self._engine, "flops_profiler", None), "started", False)
 
-    def _muster(self, position: str) -> None:
+    def _muster(self, position: object) -> None:
         if self._consensus.muster(f"hooks/{self._gradients}/{position}"):
             self.learn(self.news())
         else:

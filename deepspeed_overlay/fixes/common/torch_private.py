@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as every_module
 from torch.utils._pytree import tree_leaves
 
@@ -93,9 +94,8 @@ def saved_tensor_names(node_class: type) -> list[str]:
 SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 
 
-def compiler_in_use() -> bool:
-    """The public test says only whether it is tracing at this moment."""
-    return bool(getattr(torch._dynamo.convert_frame, "FRAME_COUNTER", True))
+# The public test says only whether the compiler is tracing at this moment. This is true once it has.
+compiler_in_use = functools.partial(getattr, torch._dynamo.convert_frame, "FRAME_COUNTER", True)
 
 
 def keep_from_compiler(function: Callable[..., Any]) -> None:
@@ -108,7 +108,7 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     disabled = torch.compiler.disable(function)
 
     def call(*args: Any) -> Any:
-        return (disabled if torch.compiler.is_compiling() or compiler_in_use() else function)(*args)
+        return (disabled if is_dynamo_compiling() or compiler_in_use() else function)(*args)
 
     keep_from_compiler(call)
     return call

@@ -15,8 +15,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import torch
 from deepspeed.accelerator import get_accelerator
+from torch.compiler import is_dynamo_compiling
 
 from .streams import current_stream, is_capturing
 
@@ -91,7 +91,7 @@ def waits_for(cause: Cause) -> Callable[[Callable[_Arguments, _Result]], Callabl
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)
         def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            if torch.compiler.is_compiling() or not _running or (clock := _running[0]()) is None:
+            if is_dynamo_compiling() or not _running or (clock := _running[0]()) is None:
                 return function(*args, **kwargs)
             return clock.run(cause, lambda: function(*args, **kwargs))
 

@@ -25,6 +25,7 @@ Note [Leaving word]
     collective of the model's still to make on the same group, the word is paired with that, and the job fails.
 """
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -71,9 +72,9 @@ class Convoy:
         self._stray_bytes = 0
 
     @property
-    def position(self) -> str:
+    def position(self) -> tuple[int, int | None]:
         """Where this rank stands among its collectives."""
-        return f"{self.rounds.meetings.sent}/{self._follower.cursor if self._follower and self.on_plan else ''}"
+        return self.rounds.meetings.sent, self._follower.cursor if self._follower and self.on_plan else None
 
     @property
     def is_joint(self) -> bool:
@@ -148,9 +149,9 @@ class Convoy:
         """The gradients of these have become ready."""
         gradients = self.rounds.gradients
         assert gradients is not None
+        if self._hooked == gradients.hooks.on:  # else this leg is like no other
+            self._note(*[_gradient_of(param.ds_id) for param in params])
         for param in params:
-            if self._hooked == gradients.hooks.on:  # else this leg is like no other
-                self._note(Visit(Kind.GRADIENT, (param.ds_id,)))
             if self._follower is not None and not self._follower.has_slots(param.ds_id, gradients.count_ready(param)):
                 self._strayed = True
                 self._stray_bytes += gathered_bytes(param)
@@ -239,9 +240,9 @@ class Convoy:
         assert self.place is not None
         self.rounds.ask(Word(self.place, works=1), weights, gradients)
 
-    def _note(self, visit: Visit) -> None:
+    def _note(self, *visits: Visit) -> None:
         if len(self._trace) < _LONGEST_TRACE:
-            self._trace.append(visit)
+            self._trace += visits
 
     def _update(self, itinerary: Itinerary, most: Word) -> bool:
         """Returns whether it has changed."""
@@ -255,3 +256,8 @@ class Convoy:
             return False
         needed = itinerary.note_run(self._follower.skipped(self._trace))
         return needed is not None and itinerary.review(self._consensus.union(needed))
+
+
+@functools.lru_cache(maxsize=2**16)
+def _gradient_of(ds_id: int) -> Visit:
+    return Visit(Kind.GRADIENT, (ds_id,))

@@ -20,7 +20,7 @@ from typing import Any
 from torch.nn import Parameter
 
 from ..common.consensus import Consensus
-from ..common.streams import Stream, current_stream
+from ..common.streams import Stream, current_stream, labelled
 from .convoy import Convoy
 from .gather import gathered_bytes
 from .meetings import digest
@@ -78,6 +78,7 @@ class Copies:
             if not param.ds_active_sub_modules:
                 self._weights.keep(param)
 
+    @labelled("release_weight")
     def release(self, params: Iterable[Any], user: int | None, recompute: bool = False) -> None:
         """With no ``user`` this rank hasn't run their module, so stock wouldn't have them either."""
         convoy = self._convoy

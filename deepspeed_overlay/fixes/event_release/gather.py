@@ -19,6 +19,7 @@ Note [Hand-back]
 import contextlib
 import weakref
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero import partition_parameters
 
+from ..common.c10d import size_of
 from ..common.streams import Event, Stream, communication_stream, labelled, record_event, switched_to
 from ..common.torch_private import OutOfMemoryError
 from ..common.wait_clock import Cause, waits_for
@@ -36,12 +38,12 @@ _COALESCED_BYTES_PER_RANK = 256 * 2**10
 
 
 class GatheredWeight:
-    """The event after which a gathered weight is filled, and the streams that read it."""
+    """The event after which a gathered weight is filled, and the streams that read it. Those of a launch share one."""
 
-    def __init__(self, tensor: torch.Tensor, home: Stream, filled: Event) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], home: Stream, filled: Event) -> None:
         self._filled = filled
-        self._readers: set[Stream] = set()
-        if filled is not None:
+        self._readers: list[Stream] = []  # a stream is slow to hash
+        for tensor in () if filled is None else tensors:
             weakref.finalize(tensor.untyped_storage(), _hand_back, home, filled, self._readers).atexit = False
 
     def wait(self, stream: Stream) -> None:
@@ -53,15 +55,28 @@ class GatheredWeight:
     @waits_for(Cause.WEIGHTS)
     def _add_reader(self, stream: Stream) -> None:
         stream.wait_event(self._filled)
-        self._readers.add(stream)
+        self._readers.append(stream)
 
 
-def _hand_back(home: Stream, filled: Event, readers: set[Stream]) -> None:
+def _hand_back(home: Stream, filled: Event, readers: list[Stream]) -> None:
     """See Note [Hand-back]."""
     if not readers:
         home.wait_event(filled)
-    for reader in readers - {home}:
-        home.wait_stream(reader)
+    for reader in readers:
+        if reader != home:
+            home.wait_stream(reader)
+
+
+@dataclass(slots=True)
+class _Batch:
+    """The weights of one launch."""
+
+    group: Any
+    wire_dtype: torch.dtype
+    coalesced: bool
+    params: list[Any]
+    shards: list[torch.Tensor]
+    nbytes: int = 0
 
 
 class WeightGatherer:
@@ -83,51 +98,46 @@ class WeightGatherer:
 
         Those whose ids are in ``cut`` come from hpZ's secondary shards, which last from first use to the next step.
         """
-        batches = [params] if len(params) == 1 else self._batches(params, cut)
+        batches = self._batches(params, cut)
         memory = self._allocate(batches)
         if self.stream is not None:
             self.stream.wait_stream(home)  # Note [Home stream]
         for batch, outputs in zip(batches, memory, strict=True):
             with switched_to(self.stream):
-                _all_gather(batch, outputs, len(batch) > 1 and self._is_coalesced(batch[0]), cut)
-            filled = None if self.stream is None else record_event(self.stream)
-            for param, output in zip(batch, outputs, strict=True):
+                _all_gather(batch, outputs)
+            copy = GatheredWeight(outputs, home, None if self.stream is None else record_event(self.stream))
+            for param, output in zip(batch.params, outputs, strict=True):
                 unpadded = output if param.ds_numel == param.ds_numel_aligned else output[: param.ds_numel]
-                yield param, unpadded.view(size=param.ds_shape), GatheredWeight(output, home, filled)
+                yield param, unpadded.view(size=param.ds_shape), copy
 
-    def _allocate(self, batches: Sequence[Sequence[Any]]) -> list[list[torch.Tensor]]:
+    def _allocate(self, batches: Sequence[_Batch]) -> list[list[torch.Tensor]]:
         if torch.is_inference_mode_enabled():  # a weight may stay for training, which can't save such a tensor
             with torch.inference_mode(False):
                 return self._allocate(batches)
         return [
-            [torch.empty(p.ds_numel_aligned, dtype=p.ds_tensor.dtype, device=self._device) for p in batch]
+            [torch.empty(p.ds_numel_aligned, dtype=p.ds_tensor.dtype, device=self._device) for p in batch.params]
             for batch in batches
         ]
 
-    def _batches(self, params: Sequence[Any], cut: Collection[int]) -> list[list[Any]]:
+    def _batches(self, params: Sequence[Any], cut: Collection[int]) -> list[_Batch]:
         """Large weights alone and small ones together, in the order in which they are first needed."""
-        batches: list[list[Any]] = []
-        filling: dict[tuple[Any, torch.dtype, bool], tuple[list[Any], int]] = {}
+        batches: list[_Batch] = []
+        filling: dict[tuple[Any, torch.dtype, bool], _Batch] = {}
         for param in params:
-            nbytes, coalesced = gathered_bytes(param), self._is_coalesced(param)
-            full = self._launch_bytes if coalesced else self._batch_bytes
-            if nbytes >= full:
-                batches.append([param])
-                continue
-            kind = (_source(param, cut)[1], _wire_dtype(param), coalesced)
-            batch, total = filling.pop(kind, ([], 0))
-            if not batch:
-                batches.append(batch)
-            batch.append(param)
-            if total + nbytes < full:
-                filling[kind] = (batch, total + nbytes)
+            (shard, group), dtype, wire_dtype = _source(param, cut), param.ds_tensor.dtype, _wire_dtype(param)
+            nbytes = param.ds_numel * dtype.itemsize
+            # Only a weight that travels as it is. The backends know no complex numbers, which torch has to convert.
+            coalesced = nbytes >= self._coalesced_bytes and wire_dtype is dtype and not dtype.is_complex
+            coalesced &= self.coalesces
+            full, kind = self._launch_bytes if coalesced else self._batch_bytes, (group, wire_dtype, coalesced)
+            if nbytes >= full or (batch := filling.pop(kind, None)) is None:
+                batches.append(batch := _Batch(*kind, [], []))
+            batch.params.append(param)
+            batch.shards.append(shard)
+            batch.nbytes += nbytes
+            if batch.nbytes < full:
+                filling[kind] = batch
         return batches
-
-    def _is_coalesced(self, param: Any) -> bool:
-        """Only a weight that travels as it is. The backends know no complex numbers, which torch has to convert."""
-        if not self.coalesces or gathered_bytes(param) < self._coalesced_bytes:
-            return False
-        return not param.ds_tensor.dtype.is_complex and travels_as_it_is(param)
 
 
 def travels_as_it_is(param: Any) -> bool:
@@ -151,25 +161,23 @@ def _wire_dtype(param: Any) -> Any:
 
 
 @waits_for(Cause.WEIGHTS)
-def _all_gather(params: Sequence[Any], outputs: list[torch.Tensor], coalesced: bool, cut: Collection[int]) -> None:
+def _all_gather(batch: _Batch, outputs: list[torch.Tensor]) -> None:
     """One collective on the current stream, which also owns the temporaries.
 
     The call is a blocking one, which holds up the stream and not the host. Before torch 2.8 an asynchronous one would
     make NCCL call ``record_stream`` on the output.
     """
-    group, device = _source(params[0], cut)[1], outputs[0].device
-    wire_dtype = _wire_dtype(params[0])
-    shards = [_source(param, cut)[0] for param in params]
+    group, wire_dtype, shards, device = batch.group, batch.wire_dtype, batch.shards, outputs[0].device
     if any(shard.device != device or shard.dtype != wire_dtype for shard in shards):
         shards = [shard.to(device, wire_dtype, non_blocking=True) for shard in shards]
-    if len(params) == 1 and outputs[0].dtype == wire_dtype:
+    if len(shards) == 1 and outputs[0].dtype == wire_dtype:
         all_gather(outputs[0], shards[0], group)
         return
-    if coalesced:
+    if batch.coalesced:
         all_gather_each(outputs, shards, group)
         return
     sizes = [shard.numel() for shard in shards]
-    ranks = dist.get_world_size(group)
+    ranks = size_of(group)
     staging = torch.empty(ranks, sum(sizes), dtype=wire_dtype, device=device)
     all_gather(staging.view(-1), torch.cat(shards), group)
     blocks = [output.view(ranks, size) for output, size in zip(outputs, sizes, strict=True)]

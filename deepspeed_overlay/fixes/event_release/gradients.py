@@ -19,6 +19,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.utils import assert_ints_same_as_other_ranks
 
 from ..common import torch_private, upstream_state
+from ..common.c10d import size_of
 from ..common.hook_watch import HookWatch
 from ..common.released_gradients import set_gradient
 from ..common.streams import (
@@ -38,7 +39,7 @@ from .release_queue import ReleaseQueue
 class Carrier(Protocol):
     """Takes the gradients to the other ranks."""
 
-    def expect_gradients(self) -> str: ...
+    def expect_gradients(self) -> object: ...
 
     def offer(self, params: Sequence[Any]) -> None: ...
 
@@ -216,7 +217,7 @@ def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: An
 
     The gradients are only read: autograd may have handed over memory that is also the gradient of an activation.
     """
-    ranks = dist.get_world_size(group)
+    ranks = size_of(group)
     blocks = [_padded(_as(gradient, dtype), ranks) for gradient in gradients]
     sizes = [block.numel() // ranks for block in blocks]
     if copied and len(blocks) > 1:

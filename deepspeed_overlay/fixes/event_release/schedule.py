@@ -125,7 +125,7 @@ class GatherSchedule:
             self.convoy.visit(Kind.AFRESH, params, stream)
         self.copies.claim(params, user, stream)
 
-    def expect_gradients(self) -> str:
+    def expect_gradients(self) -> object:
         if self.convoy.place is None:
             self._open_backward()
         return self.convoy.position

@@ -23,7 +23,7 @@ import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus, free_param
 
 from ..common import upstream_state
-from ..common.streams import Stream, current_stream, labelled
+from ..common.streams import Stream, current_stream
 from ..common.torch_private import OutOfMemoryError
 from .gather import GatheredWeight, WeightGatherer
 
@@ -119,7 +119,6 @@ class WeightStates:
         if param.ds_id in self._held and param.ds_status is not _NOT_AVAILABLE:
             param.ds_residence.state = State.PERSISTENT if param.ds_persist else State.KEPT
 
-    @labelled("release_weight")
     def release(self, param: Any, is_stale: bool = False) -> bool:
         """Says whether it went. One that the user holds stays, as does a fresh one that a module has returned."""
         if upstream_state.held_by_user(param) or (param.is_external_param and not is_stale):

@@ -172,7 +172,7 @@ def traffic():
     ):
 
         def count():
-            gathered = sum(param.ds_numel for call in gathers.mock_calls for param in call.args[0])
+            gathered = sum(param.ds_numel for call in gathers.mock_calls for param in call.args[0].params)
             reduced = sum(gradient.numel() for call in reductions.mock_calls for gradient in call.args[0])
             counts = gathered, reduced, held.call_count
             for spy in (gathers, reductions, held):
