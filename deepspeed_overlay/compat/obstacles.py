@@ -3,9 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import deepspeed
+from packaging.version import Version
+
 from ..fixes.common.coverage import fall_back
 from ..fixes.common.settings import switched_off
 from ..seams import RELEASE, RING, Seams, installed, left_out
+
+LAST_TO_SHOW_ITS_RUNNING_SUM = "0.17.5"
 
 # Settings in which a release computes something else than the newest does, which the fix would change. Each is given
 # the engine and its ZeRO optimizer, which is None where only a config is being checked.
@@ -41,6 +46,12 @@ def obstacles(engine: Any, optimizer: Any, fix: str) -> Iterator[str]:
     for releases, setting, holds in SETTINGS:
         if fix in releases.users(installed()) and holds(engine, optimizer):
             yield setting
+
+
+def carries_no_reduction_over(engine: Any) -> bool:
+    """Whether the ZeRO-1/2 fix would wait for them as each backward ends. It answers on stock too."""
+    release = Version(Version(deepspeed.__version__).base_version)
+    return bool(engine.zero_cpu_offload()) or release <= Version(LAST_TO_SHOW_ITS_RUNNING_SUM)
 
 
 def stands(engine: Any, fix: str) -> bool:

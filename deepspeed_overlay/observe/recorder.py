@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from ..compat.obstacles import carries_no_reduction_over
 from ..fixes.common.memory import device_bytes, peak_bytes
 from ..fixes.common.settings import BLOCK, switched_off
 from . import RECORD_VARIABLE, WARM_UP_STEPS
@@ -169,6 +170,7 @@ def facts_of(engine: Any, peak: int) -> dict[str, int]:
         "frozen_bytes": sum(size for size, trains in sizes if not trains),
         "peak_bytes": peak,
         "device_bytes": device_bytes(),
+        "each_backward_waits": int(carries_no_reduction_over(engine)),
     }
 
 

@@ -2,7 +2,8 @@
 
 Each rank has a lane for compute and a lane for communication, and runs its operations in the order of launch. Kernels
 keep their measured length, and compute the idle time that no collective explains. A collective ends one transfer
-after its last rank has come. The optimizer's update waits for every reduction, and the next micro-batch for none.
+after its last rank has come. The optimizer's update waits for every reduction. The next micro-batch waits for
+none, unless the recorder has said that it would.
 """
 
 import statistics
@@ -69,7 +70,8 @@ def _run(trace: Trace, passes: Sequence[Pass], sent: Mapping[int, Sending], orig
     in_line = computing_rows(trace) & ~freed
     stops = np.flatnonzero(np.append(in_line | trace.is_collective, True))
     for backward in passes:
-        if backward.ends_step:  # the update also needs what follows the last reduction, such as a copy to the host
+        # The update also needs what follows the last reduction, such as a copy to the host.
+        if backward.ends_step or (trace.facts and trace.facts.each_backward_waits):
             last = backward.reductions.max(initial=backward.last)
             joins[stops[np.searchsorted(stops, last, side="right")] - 1] = True
     lengths, idle, waited = _compute_lane(trace, in_line, freed)

@@ -29,6 +29,7 @@ class Facts(NamedTuple):
     frozen_bytes: int
     peak_bytes: int
     device_bytes: int
+    each_backward_waits: int = 0  # for its ZeRO-1/2 reductions, even with the fix
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,8 @@ def _assemble(path: Path, collector: Collector, outline: Outline) -> Trace:
 
 
 def _facts(found: Any) -> Facts | None:
-    numbers = [_whole_number(found.get(name)) if isinstance(found, dict) else None for name in Facts._fields]
+    given = Facts._field_defaults | (found if isinstance(found, dict) else {})
+    numbers = [_whole_number(given.get(name)) for name in Facts._fields]
     facts = Facts(*(number or 0 for number in numbers))
     return facts if None not in numbers and facts.accumulation and facts.trained_bytes + facts.frozen_bytes else None
 

@@ -15,8 +15,8 @@ class Timeline:
         self.header = {"distributedInfo": {"backend": "nccl", "rank": rank, "world_size": world_size}}
         self.clock = 1e6 + 1000 * clock
 
-    def forward(self, start, end):
-        return self._launch("gemm", start, end, COMPUTE_STREAM)
+    def forward(self, start, end, stream=COMPUTE_STREAM):
+        return self._launch("gemm", start, end, stream)
 
     def backward(self, start, end):
         return self._launch("gemm", start, end, COMPUTE_STREAM, "MmBackward0")

@@ -1,7 +1,7 @@
 """What the forecast adds to the removal of stalls, on constructed traces with answers worked out by hand."""
 
 import pytest
-from harness.constructed import COMPUTE_STREAM, Timeline
+from harness.constructed import COMPUTE_STREAM, SIDE_STREAM, Timeline
 
 FACTS = {"stage": 3, "accumulation": 1, "trained_bytes": 0, "frozen_bytes": 20e9, "peak_bytes": 10e9}
 
@@ -36,6 +36,13 @@ def test_what_zero1_sends_after_backward_goes_under_it(forecast):
     assert forecast(timeline.update(130, 140))["reachable_ms"] == pytest.approx(10 + 80 + 10 + 10)
 
 
+@pytest.mark.parametrize(("said", "reachable"), [({}, 105), ({"each_backward_waits": 1}, 125)])
+def test_the_next_forward_runs_over_reductions_unless_the_recorder_says_not(forecast, said, reachable):
+    timeline = Timeline(0, 2).forward(0, 10).backward(10, 20).reduce(20, 60).forward(60, 70).backward(70, 80)
+    timeline.header["zero_overlay"] = {**FACTS, "stage": 2, "device_bytes": 80e9, **said}
+    assert forecast(timeline.reduce(80, 120).update(120, 125))["reachable_ms"] == pytest.approx(reachable)
+
+
 def zero3(gather, **facts):
     """Four layers, with 10 ms of forward and 20 of backward each, and reductions of 2. Nothing overlaps."""
     timeline, now = Timeline(0, 8), 0
@@ -55,6 +62,24 @@ def test_zero3_takes_as_long_as_its_busier_lane(forecast, gather, forward, backw
     measured = 8 * (gather + 1) + 120 + 8 + 5
     expected = {"per": "step", "ms": measured, "reachable_ms": forward + backward + 5}
     assert forecast(zero3(gather)) == pytest.approx(expected)
+
+
+def test_zero3_gathers_no_weight_again_to_recompute(forecast):
+    timeline = Timeline(0, 8).gather(0, 100, node=None).forward(100, 101).backward(101, 102)
+    timeline.gather(102, 202).backward(202, 203).gather(203, 303).backward(303, 305).update(305, 310)
+    assert forecast(timeline)["reachable_ms"] == pytest.approx(101 + (50 + 50 + 4 / 2) + 5)
+
+
+def test_zero3_keeps_a_share_of_the_hosts_time_and_all_of_the_updates(forecast):
+    timeline = Timeline(0, 8).gather(0, 2, node=None).forward(2, 3).forward(201, 202)
+    timeline.backward(202, 212).gather(202, 203).backward(212, 222).update(222, 223).forward(251, 252)
+    assert forecast(timeline)["reachable_ms"] == pytest.approx(200 / 4 + (20 + 1) + 30)
+
+
+def test_zero3_counts_the_kernels_beside_its_collectives(forecast):
+    timeline = Timeline(0, 8).gather(0, 2, node=None).forward(2, 12, SIDE_STREAM).forward(20, 60)
+    timeline.backward(60, 70).gather(60, 61).backward(70, 80).update(80, 85)
+    assert forecast(timeline)["reachable_ms"] == pytest.approx((2 + 10 + 40) + (20 + 1) + 5)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ from harness.training import (
 from harness.variants import FIXED, variant
 from simulator import simulate
 
+from deepspeed_overlay.observe.recorder import facts_of
+
 BLOCKS = len(DEEP["hidden"])
 REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter_tensor")
 ROOMY = {"reduce_budget": "1GB"}  # a model this small leaves no room under its peak
@@ -143,6 +145,16 @@ class TestPaths(DistributedTest):
             engine(batch)
             blocks = [operation for operation in device.timeline.operations if operation.name == "tanh"]
             assert not blocks[-2].waits_for(tail)
+
+    @pytest.mark.parametrize("zero", [{}, {"offload_optimizer": {"device": "cpu"}}], ids=["plain", "offload"])
+    def test_the_recorder_tells_the_forecast_whether_there_is_a_tail(self, zero):
+        with simulate() as device, engine_for(make_config(2, ONE_BLOCK | zero), DEEP) as engine:
+            for batch in batches(3):
+                forward_backward(engine, batch)
+                engine.step()
+            last = [operation for operation in device.timeline.operations if is_reduction(operation)][-1]
+            torch.tanh(batch)
+            assert device.timeline.operations[-1].waits_for(last) == facts_of(engine, 0)["each_backward_waits"]
 
     @pytest.mark.parametrize("checkpointing", [None, "non_reentrant"])
     def test_a_long_tail_goes_on_until_the_activations_need_its_memory(self, checkpointing):
