@@ -9,16 +9,19 @@ import torch
 from harness import DistributedTest
 from harness.faults import coalescing
 from harness.models import WIDTH
+from harness.older_releases import is_at_most
 from harness.training import LAYER, assert_same, make_config, on_stock, train
 from harness.twists import TWISTS, twisted
 from simulator import simulate
+
+SMALLEST = 1 if is_at_most("0.19.5") else 0  # these releases refuse an empty weight
 
 
 def draw(seed):
     rng = random.Random(seed)
     stage = rng.choice([1, 2, 3])
     hidden = [WIDTH] + [
-        rng.choice([0, 1, 7, WIDTH, WIDTH, 3 * WIDTH + 1, 6 * WIDTH]) for _ in range(rng.randint(2, 5))
+        rng.choice([SMALLEST, 1, 7, WIDTH, WIDTH, 3 * WIDTH + 1, 6 * WIDTH]) for _ in range(rng.randint(2, 5))
     ]
 
     def some_blocks(eligible=lambda size: True):
