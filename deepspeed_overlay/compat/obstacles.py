@@ -51,7 +51,8 @@ def obstacles(engine: Any, optimizer: Any, fix: str) -> Iterator[str]:
 def carries_no_reduction_over(engine: Any) -> bool:
     """Whether the ZeRO-1/2 fix would wait for them as each backward ends. It answers on stock too."""
     release = Version(Version(deepspeed.__version__).base_version)
-    return bool(engine.zero_cpu_offload()) or release <= Version(LAST_TO_SHOW_ITS_RUNNING_SUM)
+    sums_apart = getattr(engine.optimizer, "use_separate_grad_accum", False)
+    return bool(engine.zero_cpu_offload() or sums_apart) or release <= Version(LAST_TO_SHOW_ITS_RUNNING_SUM)
 
 
 def stands(engine: Any, fix: str) -> bool:

@@ -146,10 +146,10 @@ class TestPaths(DistributedTest):
             blocks = [operation for operation in device.timeline.operations if operation.name == "tanh"]
             assert not blocks[-2].waits_for(tail)
 
-    @pytest.mark.parametrize("zero", [{}, {"offload_optimizer": {"device": "cpu"}}], ids=["plain", "offload"])
-    def test_the_recorder_tells_the_forecast_whether_there_is_a_tail(self, zero):
-        with simulate() as device, engine_for(make_config(2, ONE_BLOCK | zero), DEEP) as engine:
-            for batch in batches(3):
+    @pytest.mark.parametrize("name", ["plain", "optimizer_offload", "fp32_accumulation"])
+    def test_the_recorder_tells_the_forecast_whether_there_is_a_tail(self, name):
+        with simulate() as device, engine_for(*variant(FIXED, name, 2)) as engine:
+            for batch in batches(3, engine.get_data_types()[0]):
                 forward_backward(engine, batch)
                 engine.step()
             last = [operation for operation in device.timeline.operations if is_reduction(operation)][-1]
