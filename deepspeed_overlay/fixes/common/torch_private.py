@@ -94,8 +94,9 @@ def saved_tensor_names(node_class: type) -> list[str]:
 SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 
 
-# The public test says only whether the compiler is tracing at this moment. This is true once it has.
-compiler_in_use = functools.partial(getattr, torch._dynamo.convert_frame, "FRAME_COUNTER", True)
+def compiler_in_use() -> bool:
+    """The public test says only whether it is tracing at this moment. In a compiled region this very frame counts."""
+    return bool(getattr(torch._dynamo.convert_frame, "FRAME_COUNTER", True))
 
 
 def keep_from_compiler(function: Callable[..., Any]) -> None:

@@ -138,6 +138,21 @@ class TestShortcuts(DistributedTest):
         logged = {call.args[0] for call in patched["append"].call_args_list}
         assert {"all_gather_into_tensor", "reduce_scatter_tensor"} <= logged
 
+    def test_a_hook_is_not_traced_even_as_the_compilers_first_frame(self):
+        traced, layer = [], torch.nn.Linear(2, 2)
+
+        def hook(_module, args):
+            traced.append(torch.compiler.is_dynamo_compiling())
+            return args[0] + 1
+
+        layer.register_forward_pre_hook(mechanism("common.torch_private").never_compiled(hook))
+        torch.compiler.reset()
+        with torch.compiler.set_stance("default"):
+            layer.compile(backend="eager")
+            layer(torch.ones(2))
+        torch.compiler.reset()
+        assert traced == [False]
+
     def test_linear_layers_still_compile(self):
         """Where the graph breaks at a linear layer, torch.compile meets the shortcut as a frame of its own."""
 
