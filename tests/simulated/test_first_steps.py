@@ -16,6 +16,7 @@ Cause, Remedy = wait_clock.Cause, first_steps.Remedy
 
 
 def lines_of(config, steps=8):
+    wait_clock._running.clear()  # an earlier test may have left an engine in the middle of its timed step
     with mock.patch.object(first_steps, "report") as report, engine_for(config) as engine:
         for batch in batches(steps * engine.gradient_accumulation_steps(), engine.get_data_types()[0]):
             forward_backward(engine, batch)
