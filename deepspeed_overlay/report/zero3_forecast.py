@@ -14,7 +14,7 @@ from .passes import Pass, computing_rows
 from .trace_events import Work
 from .trace_reader import Facts, Trace
 
-# Of stock's host time under the profiler, what the fix takes with none. See "Host time" in docs/benchmarks.md.
+# Of stock's host time under the profiler, what the fix takes with none. docs/benchmarks.md has the figures.
 _HOST_SHARE = 0.25
 
 
