@@ -8,6 +8,7 @@ from unittest import mock
 
 import deepspeed.comm
 import torch
+from harness.subject import mechanism
 
 from .kernels import tensors_in
 
@@ -107,6 +108,7 @@ def collective_patches(timeline, memory):
     return [
         mock.patch.multiple(backend, **stand_ins),
         mock.patch.object(torch.distributed, "get_backend", lambda group=None: "simulated"),
+        mock.patch.object(mechanism("event_release.collectives"), "is_gloo", lambda _: False),  # which remembers
         coalesced(COALESCED, "all_gather_into_tensor_coalesced", backend.all_gather_function),
         coalesced(COALESCED_REDUCTION, "reduce_scatter_tensor", backend.reduce_scatter_function),
     ]
