@@ -7,6 +7,7 @@ import pytest
 import torch
 from harness import DistributedTest
 from harness.faults import small_pieces
+from harness.held_back import holding_back, roomy
 from harness.models import WIDTH
 from harness.subject import mechanism
 from harness.training import LAYER, batches, engine_for, forward_backward, make_config, train
@@ -230,3 +231,11 @@ class TestFences(DistributedTest):
             on_host = device.memory.block(engine.optimizer.single_partition_of_fp32_groups[0].grad)
             assert on_host.accesses
             assert all(access.operation.done_by(device.timeline.host) for access in on_host.accesses)
+
+    def test_zero3_sum_read_while_reductions_are_held_back(self):
+        with simulate() as device, holding_back(), engine_for(roomy(), SMALL) as engine:
+            for _ in range(5):
+                micro_step(engine)
+            with device.stream(device.Stream()):
+                torch.cat(engine.optimizer.averaged_gradients[0])
+            device.synchronize()

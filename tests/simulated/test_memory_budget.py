@@ -77,7 +77,10 @@ class TestDial(DistributedTest):
         whole_peak, whole = steady(lean_peak + 2 * MODEL_BYTES)
         assert whole == MODEL_BYTES and lean > 5 * MODEL_BYTES
         assert 0.4 < (lean - half) / (lean - whole) < 0.6
-        assert half_peak <= lean_peak + MODEL_BYTES // 2 and whole_peak <= lean_peak + MODEL_BYTES
+        assert half_peak <= lean_peak + MODEL_BYTES // 2
+        assert (
+            whole_peak <= lean_peak + MODEL_BYTES + MODEL_BYTES // 3
+        )  # the weights, and gradients that are held back
 
     def test_frozen_weights_stay_across_steps(self):
         assert steady(ROOMY, frozen=range(1, BLOCKS))[1] == 2 * WEIGHT_BYTES

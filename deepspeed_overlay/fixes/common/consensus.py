@@ -26,6 +26,7 @@ from deepspeed.accelerator import get_accelerator
 from .rank_check import rendezvous_store
 from .settings import BLOCK
 from .streams import Stream, switched_to
+from .torch_private import count_collectives_in
 from .wait_clock import Cause, waits_for
 
 MUSTER_SECONDS = 15.0
@@ -108,7 +109,10 @@ class Consensus:
             return True
         if self._gave_up or not self._round:
             return False
-        key, began = f"{BLOCK}/muster/{self._round}/{self._musters}/{topic}", time.monotonic()
+        counts = count_collectives_in(
+            self.group
+        )  # the host runs past the script's own, so ranks could meet across one
+        key, began = f"{BLOCK}/muster/{self._round}/{self._musters}/{counts}/{topic}", time.monotonic()
         complete = store.add(f"{key}/present", 1) == dist.get_world_size(self.group)
         while not complete and not store.check([key]) and (waited := time.monotonic() - began) < MUSTER_SECONDS:
             time.sleep(0.001 + waited / 10)

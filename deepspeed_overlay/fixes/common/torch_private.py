@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as every_module
 from torch.utils._pytree import tree_leaves
 
-from .c10d import distributed_c10d, has_real_peers
+from .c10d import distributed_c10d, group_or_world, has_real_peers
 
 # Autograd tells nobody whether, or which, backward is running. Outside one this is -1.
 backward_id = torch._C._current_graph_task_id
@@ -67,6 +67,11 @@ def count_collectives() -> int:
     """That this rank has made, in any process group. Nothing public sees a call that another library makes."""
     groups: Any = distributed_c10d._world.pg_map if has_real_peers() else ()
     return sum(group._get_sequence_number_for_group() for group in groups)
+
+
+def count_collectives_in(group: Any) -> list[int]:
+    """As ``count_collectives``, in the world and in ``group``. Ranks that are in step there have the same counts."""
+    return [group_or_world(one)._get_sequence_number_for_group() for one in (None, group)]
 
 
 def count_views(tensor: torch.Tensor) -> int:

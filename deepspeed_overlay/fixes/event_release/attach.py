@@ -102,6 +102,7 @@ def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits, consen
     state_terms(engine, "its gradients", reduce_bucket_size=optimizer.reduce_bucket_size)
     if engine.zero_overlap_comm() and optimizer.reduce_and_partition_stream is not None:
         optimizer.reduce_and_partition_stream = communication_stream()
+        gradients.overlaps = True
     return gradients
 
 

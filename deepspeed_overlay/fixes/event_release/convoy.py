@@ -133,6 +133,8 @@ class Convoy:
             self.on_plan, self.stays = True, self._follower.stays
         else:
             self._strayed, self.stays = True, {ds_id for ds_id, param in params.items() if param.ds_persist}
+        if self.rounds.tail is not None:
+            self.rounds.tail.begin_leg(self._joint[1].launches if least.may_hold_back and not most.hooked else None)
 
     def visit(self, kind: Kind, params: Sequence[Any], stream: Stream) -> None:
         """Prefetches ``params`` if this rank lacks them, and whatever the plan has next."""

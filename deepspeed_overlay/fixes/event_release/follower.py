@@ -68,8 +68,9 @@ class Follower:
                     return
                 self.has_skipped = True
             self._launched += 1
-            self._rounds.outbox.add_reduction(launch)
-            self._rounds.outbox.send(current_stream())
+            if (tail := self._rounds.tail) is None or not tail.hold_back(launch):
+                self._rounds.outbox.add_reduction(launch)
+                self._rounds.outbox.send(current_stream())
 
     def finish(self) -> None:
         self._skip_to(len(self._course.itinerary.steps), current_stream())
@@ -119,6 +120,8 @@ class Follower:
         self.reduce(only_if_ready=False)
         visit, step = itinerary.steps[self.cursor].visit, first + self.cursor
         self.cursor += 1
+        if rounds.tail is not None and self.cursor == len(itinerary.steps):
+            rounds.tail.release()  # a forward's last step, such as an LM head, is near the peak
         needed = visit.ids
         if visit.kind == Kind.AFRESH:
             rounds.outbox.add_gather(needed, None if is_own else ())

@@ -32,7 +32,7 @@ from ..common.streams import (
 from ..common.wait_clock import Cause, waits_for
 from .collectives import can_coalesce, reduce_scatter, reduce_scatter_each
 from .gradient_partition import GradientPartition
-from .launches import Launch, Packer
+from .launches import Launch, Packer, Parcel
 from .release_queue import ReleaseQueue
 
 
@@ -44,6 +44,8 @@ class Carrier(Protocol):
     def offer(self, params: Sequence[Any]) -> None: ...
 
     def end_gradients(self) -> None: ...
+
+    def end_epilogue(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -58,8 +60,10 @@ class GradientRelease:
 
     def __init__(self, optimizer: Any, hooks: HookWatch, budget: int, block_bytes: int, group_bytes: int) -> None:
         self.hooks = hooks
+        self.overlaps = False  # whether the reductions have a stream of their own
+        self.outlasting: set[int] = set()  # the weights whose gradients will leave after this backward
         self.partition = GradientPartition(optimizer)
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         # A batch is copied, so it stays well under one block of the model.
         batch_bytes = min(BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group), block_bytes // 2)
         self.packer = Packer(
@@ -71,20 +75,22 @@ class GradientRelease:
         self._ready: dict[int, list[_Gradient]] = {}  # by ds_id, the oldest first
         self._left_for_hooks: Counter[torch.dtype] = Counter()  # the elements that stock would have in each bucket
         self._has_sent_all = False
-        self._queue = ReleaseQueue(budget)
+        self.queue = ReleaseQueue(budget)
 
     def add(self, param: Any) -> None:
         """Take the gradient that the current stream has just produced."""
         if param.grad is not None and getattr(param, "ds_grad_is_ready", True):
             if self.hooks.gradient_arrived(self.carrier.expect_gradients()):
                 self._leave_for_hooks(param)
+            elif param.ds_id in self.outlasting:
+                _own_its_memory(param.grad)
             if param.ds_id not in self.arrived:
                 self.arrived[param.ds_id] = _Gradient(param, set())
             self.arrived[param.ds_id].producers.add(current_stream())
 
     def needs_hook_count(self) -> bool:
         """DeepSpeed walks every weight to learn when backward will end, even if autograd is going to tell it."""
-        return not self._optimizer._backward_hook_state.post_backward_callback_queued
+        return not self.optimizer._backward_hook_state.post_backward_callback_queued
 
     def at_module_edge(self) -> None:
         """See Note [Same order]."""
@@ -100,17 +106,18 @@ class GradientRelease:
         self._make_ready(sorted(self.arrived))
         self.carrier.end_gradients()
         self._has_sent_all = True
-        if (stream := self._optimizer.reduce_and_partition_stream) is not None:
+        if (stream := self.optimizer.reduce_and_partition_stream) is not None:
             stream.wait_stream(current_stream())  # DeepSpeed zeroes the sums that got nothing, and that may be all
 
     def drain(self) -> None:
-        self._queue.drain()
+        self.queue.drain()
 
     def finish(self) -> None:
         """Ends a backward."""
-        self._queue.drain()
+        self.queue.drain()
         self._left_for_hooks.clear()
         self._has_sent_all = False
+        self.carrier.end_epilogue()
 
     def abandon(self) -> None:
         """A backward may have raised. What it left in ``.grad`` stays there, for ``zero_grad`` or the next one."""
@@ -137,13 +144,12 @@ class GradientRelease:
         """As on stock, gradients stay until the next one doesn't fit in the user's bucket."""
         dtype_of = self.packer.dtype_of
         comm_dtype = dtype_of(param)
-        if self._left_for_hooks[comm_dtype] + param.ds_numel > self._optimizer.reduce_bucket_size:
+        if self._left_for_hooks[comm_dtype] + param.ds_numel > self.optimizer.reduce_bucket_size:
             others = (other.param for other in self.arrived.values() if other.param is not param)
             self._make_ready(sorted(other.ds_id for other in others if dtype_of(other) is comm_dtype))
             del self._left_for_hooks[comm_dtype]
         self._left_for_hooks[comm_dtype] += param.ds_numel
-        if torch_private.has_views(param.grad):  # a hook may write to it, and it may be an activation's gradient too
-            param.grad.data = param.grad.detach().clone()
+        _own_its_memory(param.grad)
 
     def _make_ready(self, ds_ids: list[int]) -> None:
         new = []
@@ -162,8 +168,12 @@ class GradientRelease:
         if new:
             self.carrier.offer(new)
 
-    def _take(self, param: Any, producers: set[Stream]) -> torch.Tensor:
-        """Its oldest gradient that is ready, or zeros. Adds the streams that have written that to ``producers``."""
+    def take(self, launch: Launch) -> Parcel:
+        producers: set[Stream] = set()
+        return Parcel(launch, [self._take(param, producers) for param in launch.params], producers)
+
+    def _take(self, param: Any, producers: set[Stream]) -> torch.Tensor | None:
+        """Its oldest gradient that is ready. Adds the streams that have written that to ``producers``."""
         tensor = None
         if waiting := self._ready.get(param.ds_id):
             gradient = waiting.pop(0)
@@ -174,19 +184,18 @@ class GradientRelease:
                 tensor, param.grad = param.grad, None
                 if param.ds_id in self.arrived:  # autograd has added to it
                     producers |= self.arrived.pop(param.ds_id).producers
-        if tensor is None:
-            producers.add(current_stream())
-            return _zeros_for(param)
-        if tensor.numel() != param.ds_numel:
+        if tensor is not None and tensor.numel() != param.ds_numel:
             raise RuntimeError(f"{param.ds_summary()} has a gradient of {tensor.numel()} elements")
         return tensor
 
     @torch.no_grad()
-    def send(self, launch: Launch, on_launch: Callable[[], object]) -> None:
+    def send(self, call: Launch | Parcel, on_launch: Callable[[], object]) -> None:
         self.partition.restore()
-        optimizer, params = self._optimizer, launch.params
-        producers: set[Stream] = set()
-        gradients = [self._take(param, producers) for param in params]
+        parcel = call if isinstance(call, Parcel) else self.take(call)
+        optimizer, launch, producers = self.optimizer, parcel.launch, parcel.producers
+        params = launch.params
+        pairs = zip(params, parcel.gradients, strict=True)
+        gradients = [_zeros_for(param, producers) if gradient is None else gradient for param, gradient in pairs]
         stream = optimizer.reduce_and_partition_stream
         if stream is not None:
             for producer in producers:
@@ -195,20 +204,40 @@ class GradientRelease:
             with switched_to(stream):
                 if optimizer.enable_sanity_checks:
                     assert_ints_same_as_other_ranks(launch.ids)
+                # Nothing is allocated after the launch, where an error would lose a finished micro-batch's gradients.
+                casts = [
+                    _room_to_cast(param, launch.dtype, optimizer._grad_accumulation_dtype(param)) for param in params
+                ]
                 partitions = _reduce_scatter(gradients, launch.dtype, params[0].ds_process_group, launch.copied)
                 on_launch()
-                if optimizer.sequence_parallel_size != 1:
-                    partitions = [part * optimizer.sequence_parallel_size for part in partitions]
-                dtypes = map(optimizer._grad_accumulation_dtype, params)
-                partitions = [_as(part, dtype) for part, dtype in zip(partitions, dtypes, strict=True)]
-                _add_to_sums(optimizer, params, partitions)
+                for part in partitions if optimizer.sequence_parallel_size != 1 else ():
+                    part.mul_(optimizer.sequence_parallel_size)
+                partitions = [
+                    part if cast is None else cast[: len(part)].copy_(part)
+                    for part, cast in zip(partitions, casts, strict=True)
+                ]
+                if parcel.begun is None or parcel.begun is upstream_state.sums_begun(optimizer):
+                    _add_to_sums(optimizer, params, partitions)
         finally:
             if stream is not None:
-                self._queue.push(gradients, frozenset(producers), record_event(stream))
+                self.queue.push(gradients, frozenset(producers), record_event(stream))
 
 
-def _zeros_for(param: Any) -> torch.Tensor:
+def _own_its_memory(gradient: torch.Tensor) -> None:
+    """It may be an activation's gradient too, and a hook or the script may write to either."""
+    if torch_private.has_views(gradient):
+        gradient.data = gradient.detach().clone()
+
+
+def _zeros_for(param: Any, producers: set[Stream]) -> torch.Tensor:
+    producers.add(current_stream())
     return torch.zeros(param.ds_numel, dtype=param.dtype, device=get_accelerator().current_device_name())
+
+
+def _room_to_cast(param: Any, sent: torch.dtype, summed: torch.dtype) -> torch.Tensor | None:
+    if sent is summed:
+        return None
+    return torch.empty(param.partition_numel(), dtype=summed, device=get_accelerator().current_device_name())
 
 
 @waits_for(Cause.GRADIENTS)

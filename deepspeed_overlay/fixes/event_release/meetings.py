@@ -34,6 +34,7 @@ class Word(NamedTuple):
     accumulates: int = 0
     hooked: int = 0
     has_news: int = 0
+    may_hold_back: int = 0  # Note [Held back]
     # As it closes.
     strayed: int = 0
     skipped: int = 0

@@ -32,6 +32,7 @@ from .released_reads import explain
 from .route import Place
 from .saved_views import unpin_saved_views
 from .schedule import GatherSchedule
+from .sums_watch import unwatch_sums
 from .weight_states import is_gathered
 
 _plain_mark = functools.partial(mark, callback=None)
@@ -110,6 +111,12 @@ class ModuleHooks:
     def release_all(self) -> None:
         self._end_calls_in_backward()
         self.schedule.forget_copies()
+
+    def destroy(self) -> None:
+        """A finalizer may call this, so it mustn't wait for other ranks."""
+        if self._gradients is not None and self.schedule.convoy.rounds.tail is not None:
+            unwatch_sums(self._gradients.optimizer)
+        self.release_all()
 
     def activity(self) -> Activity | None:
         """For the stall report, whose thread copies what may change."""

@@ -19,6 +19,7 @@ from .holdings import Weights
 from .meetings import Meetings, Minutes, Word, digest
 from .outbox import Outbox
 from .route import Place
+from .tail import Tail
 from .weight_states import WeightStates
 
 
@@ -38,6 +39,7 @@ class Rounds:
         self.params = params
         self.states = states
         self.gradients = gradients
+        self.tail: Tail | None = None
         self._consensus = consensus
         self._most_bytes = most_bytes
 
@@ -71,6 +73,8 @@ class Rounds:
             asked = sorted(self._consensus.union([*(2 * one for one in weights), *(2 * one + 1 for one in gradients)]))
             lots = list(self._in_lots([number // 2 for number in asked if number % 2 == 0]))
             gradients = [number // 2 for number in asked if number % 2]
+        if self.tail is not None and gradients:  # a weight's gradients are added in their order
+            self.tail.post()
         if self.gradients is not None:
             for launch in self.gradients.packer.pack([[self.params[ds_id] for ds_id in gradients]]):
                 self.outbox.add_reduction(launch)

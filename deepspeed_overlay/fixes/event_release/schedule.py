@@ -32,6 +32,7 @@ from .released_reads import EarlyReads
 from .rounds import Rounds
 from .route import Place
 from .shard_watch import ShardWatch
+from .tail import Tail, can_have_tail
 from .weight_states import State, WeightStates, is_gathered, unpark
 
 
@@ -68,6 +69,9 @@ class GatherSchedule:
         self.parking = None
         if budget_bytes is not None:
             self.parking = Parking(self._weights, budget_bytes, consensus, gradients is not None)
+            if gradients is not None and can_have_tail(gradients):
+                rounds.tail = Tail(gradients, rounds.outbox, consensus)
+        self._tail = rounds.tail
 
     @property
     def is_learning(self) -> bool:
@@ -106,6 +110,8 @@ class GatherSchedule:
         is_of_all_ranks = module is self._model or (convoy.place is not None and convoy.is_joint)
         if convoy.place is not None and (convoy.place != Place.FORWARD or module is self._model):
             (convoy.leave if has_raised else convoy.close)()
+        if self._tail is not None:
+            self._tail.release()
         if is_of_all_ranks and convoy.place is None and not torch.is_grad_enabled():
             self.copies.release_idle()  # no backward follows
         self.watch_shards()
@@ -137,6 +143,10 @@ class GatherSchedule:
     def end_gradients(self) -> None:
         self.convoy.close()
 
+    def end_epilogue(self) -> None:
+        if self._tail is not None:
+            self._tail.end_backward()
+
     def end_backward(self) -> None:
         """One inside a forward is a part of that leg."""
         if self.convoy.place == Place.BACKWARD:
@@ -145,6 +155,8 @@ class GatherSchedule:
     def begin_step(self, optimizer: Any) -> None:
         self.convoy.abandon()
         self.convoy.meet(Word(Place.STEP))
+        if self._tail is not None:
+            self._tail.begin_step()
         if self._gradients is not None:
             self._gradients.drain()
         if self.parking is not None:
@@ -167,6 +179,8 @@ class GatherSchedule:
 
     def forget_copies(self) -> None:
         """DeepSpeed is about to release every weight."""
+        if self._tail is not None:
+            self._tail.show()
         self.copies.release_all()
         if self.parking is not None:
             self.parking.hand_back()
@@ -201,12 +215,15 @@ class GatherSchedule:
                 convoy.expect_other_steps(regrouped)
         if self.parking is not None:
             self.parking.choose(convoy.route.uses(), self._limits.outlier_bytes, self.copies.as_stock)
+            if self._tail is not None:
+                self._tail.room = self.parking.budget.unspent_bytes
         self._start(Place.FORWARD, holdings_changed=bool(minutes.most.has_news or self.parking))
 
     def _open_backward(self) -> None:
         hooks = self._gradients.hooks if self._gradients is not None else None
         accumulates, hooked = torch_private.backward_accumulates(), hooks is not None and bool(hooks.news())
-        minutes = self.convoy.meet(Word(Place.BACKWARD, accumulates=accumulates, hooked=hooked))
+        holds = accumulates and self._tail is not None and self._tail.suits_this_backward()
+        minutes = self.convoy.meet(Word(Place.BACKWARD, accumulates=accumulates, hooked=hooked, may_hold_back=holds))
         assert minutes is not None
         if hooks is not None:
             hooks.learn([0] * minutes.most.hooked)
