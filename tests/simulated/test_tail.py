@@ -9,11 +9,15 @@ import torch
 from harness import DistributedTest, held_back
 from harness.held_back import CONFIG, LATE, assert_as_when_lean, holding_back, roomy, then
 from harness.models import WIDTH
+from harness.older_releases import holds_reductions_back
 from harness.subject import mechanism
 from harness.training import assert_same, batches, engine_for, forward_backward, make_config, train
 from harness.uneven import Routed, in_plain_torch, some_blocks, trained
 from harness.variants import FIXED, FP32_SUMS, variant
 from simulator import simulate
+from transformers import Qwen2Config, Qwen2ForCausalLM
+
+pytestmark = holds_reductions_back
 
 DEEP = {"hidden": (4 * WIDTH,) * 12, "bias": False, "checkpointing": "non_reentrant"}
 REDUCTION = "reduce_scatter_tensor"
@@ -81,6 +85,21 @@ class TestOverlap(DistributedTest):
             assert sum(launch.nbytes for launch in held) == 4 * BLOCK_BYTES and len(tail) >= len(held)
             assert not blocks[-2].waits_for(tail[0])
             assert [operation for operation in operations if operation.name == "pow"][0].waits_for(tail[-1])
+
+    def test_the_tail_of_zero3_runs_past_an_embedding_and_until_the_head(self):
+        shape = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+        model = Qwen2Config(**shape, num_hidden_layers=8, vocab_size=256, use_cache=False, attn_implementation="eager")
+        config, tokens = roomy({**CONFIG, "timers": {}}), torch.arange(8).view(1, 8)
+        with simulate() as device, holding_back(), engine_for(config, lambda: Qwen2ForCausalLM(model)) as engine:
+            for _ in range(7):
+                engine.backward(engine(tokens, labels=tokens).loss)
+                engine.step()
+            first = len(device.timeline.operations)
+            engine(tokens, labels=tokens)
+            operations = device.timeline.operations[first:]
+            tail = [operation for operation in operations if operation.name == REDUCTION]
+            *_, last_layer, head = [operation for operation in operations if operation.name == "mm"]
+            assert not last_layer.waits_for(tail[0]) and head.waits_for(tail[-1])
 
     @pytest.mark.parametrize(("blocks", "held_blocks"), [(11.5, 0), (14.5, 2)])
     def test_the_tail_of_zero3_gets_only_the_room_that_the_weights_leave(self, blocks, held_blocks):

@@ -21,6 +21,7 @@ from torch.nn import Parameter
 
 from ..common.consensus import Consensus
 from ..common.streams import Stream, current_stream, labelled
+from ..common.torch_private import in_backward
 from .convoy import Convoy
 from .gather import gathered_bytes
 from .meetings import digest
@@ -61,8 +62,8 @@ class Copies:
             if type(param) is not Parameter:
                 self._reads.unwatch(param)
             arrived = self._weights.claim(param, stream)
-            if arrived and self._gradients is not None and gathered_bytes(param) > self._limits.outlier_bytes:
-                self._gradients.drain()  # its gradient is about to set the peak
+            if arrived and gathered_bytes(param) > self._limits.outlier_bytes:
+                self._make_room_for_its_gradient()
 
     def gather_together(self, params: list[Any]) -> None:
         """Every rank is here for these, and keeps them."""
@@ -173,3 +174,8 @@ class Copies:
         self._recomputed_numel += 0 if stays else param.ds_numel
         allowed = min(self._limits.max_reuse_numel, self._limits.max_live_numel)
         return not self._convoy.on_plan and self._recomputed_numel < allowed
+
+    def _make_room_for_its_gradient(self) -> None:
+        """That is about to set the peak. In a forward, what was held back has room of its own."""
+        if self._gradients is not None and (self._convoy.rounds.tail is None or in_backward()):
+            self._gradients.drain()

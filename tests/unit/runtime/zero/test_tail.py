@@ -2,7 +2,10 @@
 
 from harness import DistributedTest
 from harness.held_back import assert_as_when_lean, read_whole, then
+from harness.older_releases import holds_reductions_back
 from harness.training import forward_backward
+
+pytestmark = holds_reductions_back
 
 
 class TestTail(DistributedTest):
