@@ -239,3 +239,16 @@ class TestFences(DistributedTest):
             with device.stream(device.Stream()):
                 torch.cat(engine.optimizer.averaged_gradients[0])
             device.synchronize()
+
+    def test_zero3_step_that_comes_while_reductions_are_held_back(self):
+        with simulate() as device, holding_back() as held, engine_for(roomy(), SMALL) as engine:
+            for _ in range(4):
+                micro_step(engine)
+            forward_backward(engine, batches(1)[0])
+            engine.set_gradient_accumulation_boundary(True)
+            stepping = device.Stream()
+            stepping.wait_stream(device.current_stream())
+            with device.stream(stepping):
+                engine.step()
+            device.synchronize()
+        assert held
