@@ -45,6 +45,7 @@ SKIPS = [
 SKIPS_BEFORE_TORCH_2_8 = [
     (r"\[(fp16|offload_overflow)", "gloo gets some fp16 sums wrong"),
     (r"coalesced_gather|cannot_coalesce|share_a_launch|takes_one_launch", "the fix coalesces nothing"),
+    (r"before_a_blocks_last_product|trains_holds_its_input", "nothing tells which hooks get a saved tensor"),
 ]
 
 

@@ -13,6 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as every_module
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import _StopRecomputationError
 
 from .c10d import distributed_c10d, group_or_world, has_real_peers
 
@@ -37,6 +38,8 @@ add_each, copy_each, norm_of_each = torch._foreach_add_, torch._foreach_copy_, t
 # How a subclass gets to run an operation that it has intercepted, and finds its operands.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 leaves_of: Callable[[Any], list[Any]] = tree_leaves
+# How checkpointing ends a recomputation that has saved all that backward needs.
+StopRecomputing = _StopRecomputationError
 OutOfMemoryError = torch.cuda.OutOfMemoryError  # its only name in torch 2.4 #ignore-cuda
 
 
@@ -44,7 +47,13 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
-_saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)  # from torch 2.8
+# Before torch 2.8 nothing tells, so there may be some, of no known kind.
+_saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: (None, None))
+
+
+def may_have_saving_hooks() -> bool:
+    """Such as checkpointing's, which get each tensor that autograd saves."""
+    return _saving_hooks(False) is not None
 
 
 def only_saves_tensors() -> bool:
@@ -107,6 +116,10 @@ def compiler_in_use() -> bool:
 def keep_from_compiler(function: Callable[..., Any]) -> None:
     """``torch.compiler.disable`` would cost a wrapper in each call."""
     torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+keep_from_compiler(may_have_saving_hooks)
+keep_from_compiler(only_saves_tensors)
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

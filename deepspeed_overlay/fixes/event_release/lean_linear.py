@@ -9,9 +9,14 @@ Note [No mark after a linear layer]
     The identity node after a module sums the gradients from outside it apart from those of any other holder of the
     output. ``nn.Linear`` gives its output to nobody else, so there the sum is the same without that node, and the
     product's own node can say that backward has reached the module.
+
+Note [Save first]
+    Checkpointing stops recomputing at the last tensor that is saved. torch's own product saves before it runs, and a
+    custom function afterwards, so a block that ends in a linear layer would run that layer for nothing. A weight at
+    which a recomputation has stopped saves first from then on. The others are spared the extra node.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,8 +29,10 @@ _Gradients = tuple[torch.Tensor | None, ...]
 
 class _LeanLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        ctx.save_for_backward(x, weight, bias)  # the weight as itself, so that it follows its gathers
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, saves_x: bool = True
+    ) -> torch.Tensor:
+        ctx.save_for_backward(x if saves_x else None, weight)  # the weight as itself, so that it follows its gathers
         ctx.reached = None
         if bias is None:
             return x.matmul(weight.t())
@@ -35,14 +42,24 @@ class _LeanLinear(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         if ctx.reached is not None:
             ctx.reached()
-        x, weight, _ = ctx.saved_tensors
+        x, weight = ctx.saved_tensors
         if not is_released(weight) and not torch_private.autocast_is_on():
-            return _gradients(gradients[0], x, weight, *ctx.needs_input_grad)
+            return _gradients(gradients[0], x, weight, ctx.needs_input_grad)
         with gathered_for_one_node(weight), torch.autocast(weight.device.type, enabled=False):  # as in forward
-            return _gradients(gradients[0], x, weight, *ctx.needs_input_grad)
+            return _gradients(gradients[0], x, weight, ctx.needs_input_grad)
+
+
+class _SaveOnly(torch.autograd.Function):
+    """Saves what ``_LeanLinear`` would, and under the same conditions. Its node is thrown away."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        return x.detach()
 
 
 lean_linear = super(torch.autograd.Function, _LeanLinear).apply
+_save_only = super(torch.autograd.Function, _SaveOnly).apply
 _Node = torch_private.node_class_of(_LeanLinear)
 _APPLY = vars(torch.autograd.Function)["apply"]  # a class method, of Python or of C
 
@@ -53,9 +70,19 @@ def apply_linear(function: Any, *args: Any, **kwargs: Any) -> Any:
         return _APPLY.__get__(None, function)(*args, **kwargs)
     x, weight, *bias = args
     usual = weight.dim() == 2 and type(x) is torch.Tensor and x.dim() > 1
-    if usual and function.__base__ is torch.autograd.Function and not torch_private.autocast_is_on():
-        return lean_linear(x, weight, *bias or [None])
-    return super(torch.autograd.Function, function).apply(*args)
+    if not usual or function.__base__ is not torch.autograd.Function or torch_private.autocast_is_on():
+        return super(torch.autograd.Function, function).apply(*args)
+    operands = x, weight, bias[0] if bias else None
+    if "ds_saves_first" in vars(weight) and torch_private.only_saves_tensors():  # Note [Save first]
+        _save_only(*operands)
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):  # not a second time
+            return lean_linear(*operands)
+    try:
+        # A recomputation must save as much as its forward did, and the script may unfreeze the weight between them.
+        return lean_linear(*operands, weight.requires_grad or torch_private.may_have_saving_hooks())
+    except torch_private.StopRecomputing:
+        weight.ds_saves_first = True
+        raise
 
 
 torch_private.keep_from_compiler(apply_linear)  # torch.compile fails on it, and skips torch's own too
@@ -79,13 +106,13 @@ def call_back_from_linear(output: torch.Tensor, callback: Callable[[], None]) ->
     return True
 
 
-def _gradients(
-    gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, of_x: bool, of_weight: bool, of_bias: bool
-) -> _Gradients:
+def _gradients(gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, needed: Sequence[bool]) -> _Gradients:
+    of_x, of_weight, of_bias, *_ = needed
     return (
         gradient.matmul(weight) if of_x else None,
         _rows(gradient).t().mm(_rows(x)) if of_weight else None,
         gradient.sum(tuple(range(gradient.dim() - 1))) if of_bias else None,
+        None,
     )
 
 

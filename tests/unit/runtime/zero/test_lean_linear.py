@@ -9,13 +9,13 @@ import deepspeed
 import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3, zero3_linear_wrap
+from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
 from harness import DistributedTest
-from harness.faults import race_prone
+from harness.linear import assert_trains_as_stock, on_sequences, with_zero3_linear
 from harness.models import WIDTH, Stack
 from harness.scenarios import with_block
 from harness.subject import mechanism
-from harness.training import assert_same, batches, engine_for, make_config, on_stock, train
+from harness.training import batches, engine_for, make_config, on_stock
 from torch import nn
 
 INPUTS = {
@@ -175,25 +175,6 @@ MODELS = {
     "output_kept_by_a_replaced_forward": with_block(lambda: Spied(by_attribute)),
     "backward_outside_the_module": WithEscaping,
 }
-
-
-def on_sequences(engine, batch):
-    loss = engine(batch.view(2, 2, WIDTH))
-    engine.backward(loss)
-    return loss
-
-
-def with_zero3_linear():
-    """0.18.7 puts its function in torch's place only under `zero.Init`."""
-    return mock.patch.object(nn.functional, "linear", zero3_linear_wrap)
-
-
-def assert_trains_as_stock(model):
-    config = make_config(3)
-    with with_zero3_linear():
-        with race_prone():
-            run = train(config, model, micro_step=on_sequences, expect_fix=True)
-        assert_same(run, train(on_stock(config, overlap_comm=False), model, micro_step=on_sequences))
 
 
 class TestInZero3(DistributedTest):
