@@ -43,7 +43,7 @@ _OWN = {
         "runtime/zero/stage3.py": """
             create_reduce_and_remove_grad_hooks reduce_independent_p_g_buckets_and_remove_grads
             __reduce_and_partition_ipg_grads __avg_scatter_grads partition_grads _setup_for_real_optimizer
-            independent_gradient_partition_epilogue backward_epilogue _post_step
+            independent_gradient_partition_epilogue backward_epilogue _post_step get_grad_norm_direct
             overlapping_partition_gradients_reduce_epilogue() _pre_step() zero_grad offload_states()
             checkpoint_event_epilogue() set_fp32_grad_for_param() update_fp32_grad_for_param_vectorized()
             set_full_hp_param() _grad_accumulation_dtype() .should_refresh_expected_hook_count .enable_sanity_checks

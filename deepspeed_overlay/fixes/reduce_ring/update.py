@@ -8,28 +8,20 @@ from typing import Any
 
 import torch
 
-from ..common import torch_private
-
-_MOST_NUMEL = 2**31 - 1  # that the batched kernels can index (pytorch#156261)
+from ..common.norms import norms_of
 
 
 def norms_in_place_of(gradients: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """DeepSpeed would copy each gradient to fp64 for its norm. Padding stays, to be known by its mark."""
-    pairs = zip(gradients, _norms(gradients), strict=True)
+    """Padding stays, to be known by its mark."""
+    pairs = zip(gradients, norms_of(gradients), strict=True)
     return [gradient if getattr(gradient, "_zero_padding", False) else norm for gradient, norm in pairs]
 
 
 def overflowed(optimizer: Any) -> torch.Tensor:
     """As DeepSpeed's own answer, which takes several kernels for each weight."""
     groups = (optimizer.averaged_gradients[group] for group in range(len(optimizer.bit16_groups)))
-    norms = _norms([gradient for group in groups for gradient in group if gradient is not None])
+    norms = norms_of([gradient for group in groups for gradient in group if gradient is not None])
     return ~torch.stack(norms).isfinite().all().view(1)
-
-
-def _norms(gradients: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    if not gradients or any(gradient.numel() > _MOST_NUMEL for gradient in gradients):
-        return [torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients]
-    return list(torch_private.norm_of_each(list(gradients), 2, dtype=torch.float64))
 
 
 def flat_master_gradient(optimizer: Any, group: int) -> torch.Tensor:

@@ -6,6 +6,7 @@ import torch
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
 from ...fixes.event_release.shard_watch import note_shard_write
+from ...fixes.event_release.update import with_the_same_norm
 from ...fixes.repairs import leaf_gradients
 from ...fixes.repairs.full_values import own_part, padded
 from ...fixes.repairs.shard_fence import wait_for_shard_writes
@@ -48,6 +49,13 @@ def _pre_step(stock: Stock, self: Any) -> None:
     if (hooks := self._get_param_coordinator().module_hooks) is not None:
         hooks.begin_step(self)
     stock(self)
+
+
+@RELEASE.around(Stage3, "get_grad_norm_direct")
+def get_grad_norm_direct(stock: Stock, self: Any, gradients: Any, params: Any, norm_type: float = 2) -> Any:
+    if self.gradient_release is not None and norm_type == 2:
+        gradients = with_the_same_norm(self, gradients)
+    return stock(self, gradients, params, norm_type)
 
 
 @RELEASE.around(Stage3, "offload_states")
