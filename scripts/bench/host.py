@@ -1,7 +1,7 @@
 """Host time per layer of ZeRO-3 and FSDP2, on a CPU, as rank 0 of 8 with emulated peers.
 
-The jobs keep their depth but are 64 times narrower, with every size scaled to match. So the kernels take next to no
-time, and the calls are those of the full model. A CPU has no streams or events, whose calls are left out.
+The model is narrow, with the calls of the full one. A CPU has no streams or events, whose calls are left out.
+"unhooked" is the fixes without their hooks inside each block. That is unsafe, and only shows what those cost.
 """
 
 import argparse
@@ -9,59 +9,30 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import importlib
 import multiprocessing
 import os
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
 import torch
 
-from .cpu import DEFAULT_SIZES
-from .jobs import JOBS, SHAPES
+from .jobs import JOBS
+from .narrow import SHAPE, narrow_trainer
 from .network import network
-from .peers import join_emulated_world
-from .rivals import with_fsdp2
-from .systems import Trainer, build_model, with_deepspeed
 
-SYSTEMS = ("unsharded", "stock", "overlay", "fsdp2")
+SYSTEMS = ("unsharded", "stock", "overlay", "unhooked", "fsdp2")
 _TURNS = 25
-_NARROWER = 64
-_SHAPE = SHAPES["7b"] | {
-    key: SHAPES["7b"][key] // _NARROWER for key in ("hidden_size", "intermediate_size", "vocab_size")
-}
-_BYTE_CONSTANTS = {
-    "attach": "BATCH_BYTES_PER_RANK",
-    "gradients": "BATCH_BYTES_PER_RANK",
-    "gather": "_COALESCED_BYTES_PER_RANK",
-}
 
 
 @functools.cache
 def micro_batch_of(name: str, system: str) -> Callable[[], float]:
     """Returns a function that runs one, and gives the seconds of its forward and backward."""
-    os.environ["DS_OVERLAY"] = "0" if system == "stock" else "1"
-    torch.set_num_threads(1)
-    join_emulated_world()
-    zero = {key: int(size / _NARROWER**2) for key, size in DEFAULT_SIZES.items()}
-    zero["stage3_param_persistence_threshold"] = 100  # the norms and the smaller adapters, as at full size
-    job = JOBS[name]
-    job = dataclasses.replace(job, zero=job.zero | zero, dtype=torch.float32, lora_rank=min(job.lora_rank, 1))
-    model = build_model(job, _SHAPE, "cpu")
-    if system == "unsharded":
-        trainer = Trainer(model, torch.Tensor.backward, model.zero_grad)
-    elif system == "fsdp2":
-        trainer = with_fsdp2(job, model, "cpu")
-    else:
-        importlib.import_module("deepspeed")  # before the fixes, which it imports
-        for file, constant in _BYTE_CONSTANTS.items():
-            constants = vars(importlib.import_module(f"deepspeed_overlay.fixes.event_release.{file}"))
-            constants[constant] = 2 * constants[constant] // _NARROWER**2  # 2 for fp32
-        trainer = with_deepspeed(job, model, {})
+    trainer = narrow_trainer(dataclasses.replace(JOBS[name], dtype=torch.float32), system)
     tokens = torch.zeros(1, 4, dtype=torch.int64)
 
     def micro_batch() -> float:
@@ -73,16 +44,25 @@ def micro_batch_of(name: str, system: str) -> Callable[[], float]:
 
     for _ in range(4):
         micro_batch()
+    if system == "unhooked":
+        _unhook_inside_blocks(trainer.forward)
     gc.collect()
     gc.freeze()
     return micro_batch
+
+
+def _unhook_inside_blocks(engine: Any) -> None:
+    for block in engine.module.model.layers:
+        for module in list(block.modules())[1:]:
+            module._forward_pre_hooks.clear()
+            module._forward_hooks.clear()
 
 
 def run_one(name: str, system: str) -> tuple[float, int]:
     """Milliseconds per layer, and collectives."""
     micro_batch = micro_batch_of(name, system)
     network.use(network.link)
-    return micro_batch() * 1e3 / _SHAPE["num_hidden_layers"], network.collectives
+    return micro_batch() * 1e3 / SHAPE["num_hidden_layers"], network.collectives
 
 
 def measure(name: str, systems: list[str]) -> list[str]:

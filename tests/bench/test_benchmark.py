@@ -135,3 +135,10 @@ def test_a_trace_names_each_collective_as_nccls(network):
         collector.add(event)
     assert list(collector.operations[5::6]) == [Work.OTHER_COLLECTIVE, Work.GATHER, Work.REDUCTION]
     assert collector.messages == {2: Message(8 * NUMEL, 8, reaches_all=True)}
+
+
+def test_a_step_has_the_products_of_fsdp2s():
+    command = [sys.executable, "-m", "scripts.bench.work", "--systems", "overlay", "fsdp2"]
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    ours, theirs = (float(row.split()[1]) for row in printed.splitlines()[-2:])
+    assert ours == theirs > 0
