@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -76,7 +77,8 @@ class TestRecomputing(DistributedTest):
 
     def test_stops_before_a_blocks_last_product(self):
         model, batch = functools.partial(Stack, checkpointing="non-reentrant"), batches(1)[0]
-        in_plain_torch = flops(lambda: model().to(batch.device)(batch.view(2, 2, WIDTH)).backward())
+        with mock.patch.object(nn.functional, "linear", torch._C._nn.linear):  # an earlier engine has replaced it
+            in_plain_torch = flops(lambda: model().to(batch.device)(batch.view(2, 2, WIDTH)).backward())
         with with_zero3_linear(), engine_for(make_config(3), model) as engine:
             counts = [flops(lambda: on_sequences(engine, batch)) for _ in range(4)]
         assert counts[0] > in_plain_torch and counts[1:] == [in_plain_torch] * 3
