@@ -9,6 +9,7 @@ from harness import DistributedTest
 from harness.faults import small_pieces
 from harness.held_back import holding_back, roomy
 from harness.models import WIDTH
+from harness.older_releases import holds_reductions_back
 from harness.subject import mechanism
 from harness.training import LAYER, batches, engine_for, forward_backward, make_config, train
 from harness.variants import FP32_SUMS, KEPT_STOCK, OFFLOAD, variant
@@ -240,6 +241,7 @@ class TestFences(DistributedTest):
                 torch.cat(engine.optimizer.averaged_gradients[0])
             device.synchronize()
 
+    @holds_reductions_back
     def test_zero3_step_that_comes_while_reductions_are_held_back(self):
         with simulate() as device, holding_back() as held, engine_for(roomy(), SMALL) as engine:
             for _ in range(4):
