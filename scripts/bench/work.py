@@ -1,6 +1,6 @@
 """What a ZeRO-3 or FSDP2 step of job W asks of the device, counted on a CPU, as rank 0 of 8 with emulated peers.
 
-The model is narrow and the sequence as much shorter, so the counts scale to the full job exactly.
+The model is narrow and the sequence as much shorter, so the products scale to the full job exactly.
 """
 
 import argparse

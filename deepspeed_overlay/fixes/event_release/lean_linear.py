@@ -32,7 +32,9 @@ class _LeanLinear(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, saves_x: bool = True
     ) -> torch.Tensor:
-        ctx.save_for_backward(x if saves_x else None, weight)  # the weight as itself, so that it follows its gathers
+        # The weight as itself, so that it follows its gathers. The bias only because DeepSpeed's function saves it,
+        # which may have run the forward that this recomputes.
+        ctx.save_for_backward(x if saves_x else None, weight, bias)
         ctx.reached = None
         if bias is None:
             return x.matmul(weight.t())
@@ -42,7 +44,7 @@ class _LeanLinear(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         if ctx.reached is not None:
             ctx.reached()
-        x, weight = ctx.saved_tensors
+        x, weight, _ = ctx.saved_tensors
         if not is_released(weight) and not torch_private.autocast_is_on():
             return _gradients(gradients[0], x, weight, ctx.needs_input_grad)
         with gathered_for_one_node(weight), torch.autocast(weight.device.type, enabled=False):  # as in forward
@@ -54,7 +56,7 @@ class _SaveOnly(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x, weight, bias)
         return x.detach()
 
 

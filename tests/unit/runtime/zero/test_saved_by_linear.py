@@ -4,6 +4,7 @@ import functools
 import weakref
 from unittest import mock
 
+import deepspeed
 import pytest
 import torch
 from harness import DistributedTest
@@ -51,6 +52,11 @@ def without_gradients_first(linear, x):
     return linear(scale * x)
 
 
+def borrowed_first(linear, x):
+    """Only the layer's own call makes its weight a scheduled one, so forward begins with DeepSpeed's function."""
+    return linear(nn.functional.linear(x, *linear.parameters()).tanh())
+
+
 def keeping_products():
     return checkpointing.create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
 
@@ -86,6 +92,13 @@ class TestRecomputing(DistributedTest):
     @pytest.mark.parametrize("name", BLOCKS)
     def test_matches_stock(self, name):
         assert_trains_as_stock(with_block(BLOCKS[name]))
+
+    def test_a_weight_that_is_first_scheduled_between_forward_and_recomputation(self):
+        def micro_step(engine, batch):
+            with deepspeed.zero.GatheredParameters(list(engine.module.blocks[1].parameters())):
+                return on_sequences(engine, batch)
+
+        assert_trains_as_stock(with_block(lambda: Checkpointed(borrowed_first, frozen=True)), micro_step)
 
     def test_a_weight_that_is_frozen_only_for_forward(self):
         def micro_step(engine, batch):
