@@ -39,7 +39,7 @@ _OWN = {
         "utils/timer.py": ".sync_current_stream .synchronized",
     },
     "event_release": {
-        "runtime/engine.py": ".zero_allgather_sequential",
+        "runtime/engine.py": "_forward_prologue() _forward_epilogue() .zero_allgather_sequential",
         "runtime/zero/stage3.py": """
             create_reduce_and_remove_grad_hooks reduce_independent_p_g_buckets_and_remove_grads
             __reduce_and_partition_ipg_grads __avg_scatter_grads partition_grads _setup_for_real_optimizer
@@ -51,11 +51,11 @@ _OWN = {
         "runtime/zero/parameter_offload.py": """
             __getitem__ setup_zero_stage3_hooks _register_deepspeed_module _register_hooks_recursively
             pre_sub_module_forward_function post_sub_module_forward_function pre_sub_module_backward_function
-            post_sub_module_backward_function destroy() ._prefetch_bucket_sz
+            post_sub_module_backward_function partition_all_parameters destroy() ._prefetch_bucket_sz
             ._max_reuse_distance_in_numel ._max_available_parameters_in_numel
         """,
         "runtime/zero/partitioned_param_coordinator.py": """
-            reset_step() release_and_reset_all() release_backward_leftovers()
+            reset_step() release_and_reset_all release_backward_leftovers()
             wait_for_external_allgather_dependencies()
         """,
         "runtime/zero/partition_parameters.py": """

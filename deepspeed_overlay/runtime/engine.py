@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from deepspeed.runtime import engine
 from deepspeed.runtime.engine import DeepSpeedEngine
 
@@ -13,6 +14,7 @@ from ..fixes.common.first_steps import note_forward
 from ..fixes.common.hook_watch import discount_hooks
 from ..fixes.common.rank_check import check_ranks_agree, sign_in
 from ..fixes.event_release.attach import attach_gather_schedule, begin_zero3_forward
+from ..fixes.event_release.walks import modules_of
 from ..fixes.free_on_delete.ownership import (
     attach_ownership,
     destroy_once,
@@ -76,6 +78,20 @@ def forward(stock: Stock, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     begin_ring_forward(self.optimizer)
     begin_zero3_forward(self)
     return stock(self, *args, **kwargs)
+
+
+@RELEASE.around(DeepSpeedEngine, "_forward_prologue")
+@RELEASE.around(DeepSpeedEngine, "_forward_epilogue")
+def with_a_quick_walk(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """The walk is in the middle of each, so for that long the model's ``modules`` is ours."""
+    if torch.compiler.is_compiling() or not self.zero_optimization_partition_weights():
+        return stock(self, *args, **kwargs)
+    model = self.module
+    vars(model)["modules"] = lambda: iter(modules_of(model))
+    try:
+        return stock(self, *args, **kwargs)
+    finally:
+        vars(model).pop("modules", None)
 
 
 @ANY.around(engine, "register_output_backward_hooks")

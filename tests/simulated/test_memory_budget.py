@@ -229,6 +229,19 @@ class TestSameResults(DistributedTest):
         config = make_config(3, {"stage3_max_reuse_distance": 0})
         as_when_lean(config, {**SMALL, "frozen": [1]}, micro_step)
 
+    @pytest.mark.parametrize("lot_bytes", [0, 3 * WIDTH * WIDTH * 2, 10**9])
+    def test_of_weights_that_are_compared_together_only_the_written_ones_go(self, lot_bytes):
+        differ = mechanism("event_release.shard_watch").differ_from_their_shards
+        with engine_for(make_config(3), {"hidden": (WIDTH, 7, 1, WIDTH)}) as engine:
+            params = list(engine.module.parameters())
+            with deepspeed.zero.GatheredParameters(params):
+                copies = [(param, param.detach().clone()) for param in params]
+            assert differ(copies, lot_bytes) == []
+            written = [params[2], params[5], params[-1]]
+            for param in written:
+                param.ds_tensor.data[0] += 1
+            assert [param.ds_id for param in differ(copies, lot_bytes)] == [param.ds_id for param in written]
+
     @pytest.mark.parametrize(
         "name",
         [

@@ -13,6 +13,8 @@ from ...fixes.common.released_gradients import set_gradient
 from ...seams import ANY, FREE, RELEASE, RING, Stock
 
 FREE.up_to("0.16.4").move(DeepSpeedEngine, "_backward_prologue", "backward")
+RELEASE.up_to("0.16.4").move(DeepSpeedEngine, "_forward_prologue", None)
+RELEASE.up_to("0.16.4").move(DeepSpeedEngine, "_forward_epilogue", None)
 RING.up_to("0.16.4").move(Stage2, "process_gradients", None)
 RING.up_to("0.16.4").move(Stage2, "setup_buckets", None)
 RING.up_to("0.16.4").supply(Stage2, "setup_buckets", lambda self: None)  # backward() counts the backwards itself

@@ -129,7 +129,7 @@ class Convoy:
             holdings = holdings.of_all_ranks(self._consensus)
         self.rounds.outbox.cut = holdings.cut
         if self._stock_keeps is None and not self._joint[1].itinerary.is_erratic:
-            self._follower = Follower(self._joint[1], holdings, bool(least.evaluates), self.rounds, self.rider)
+            self._follower = Follower(self._joint[1], holdings, least, self.rounds, self.rider)
             self.on_plan, self.stays = True, self._follower.stays
         else:
             self._strayed, self.stays = True, {ds_id for ds_id, param in params.items() if param.ds_persist}

@@ -11,6 +11,7 @@ from ..common.streams import Stream, current_stream
 from .gather import gathered_bytes
 from .holdings import Holdings
 from .itinerary import Kind, Visit
+from .meetings import Word
 from .plan import Reuse
 from .rounds import Rounds
 from .route import Course
@@ -31,13 +32,15 @@ class Rider(Protocol):
 
 
 class Follower:
-    def __init__(self, course: Course, holdings: Holdings, evaluating: bool, rounds: Rounds, rider: Rider) -> None:
+    def __init__(self, course: Course, holdings: Holdings, least: Word, rounds: Rounds, rider: Rider) -> None:
+        """``least`` is of the meeting that has opened the leg."""
         self.cursor = 0  # the steps that it has done
         self.stays = set(holdings.present)  # the weights that later steps count on each rank to keep
         self.has_skipped = False
         self._course = course
         self._pinned = holdings.pinned
-        self._evaluating = evaluating
+        self._evaluating = bool(least.evaluates)
+        self._slack = least.slack
         self._rounds = rounds
         self._rider = rider
         self._have = set(holdings.present)  # those, and the parked ones
@@ -78,10 +81,10 @@ class Follower:
 
     def has_sent_all(self) -> bool:
         """Whether ``finish`` would make no collective."""
-        itinerary, plan, first, launches, _ = self._course
+        itinerary, _, first, launches, _ = self._course
         have = set(self._have)
         for step, stop in enumerate(itinerary.steps[self.cursor :], first + self.cursor):
-            if stop.visit.kind == Kind.AFRESH or not have.issuperset((*stop.visit.ids, *plan.prefetch[step])):
+            if stop.visit.kind == Kind.AFRESH or not have.issuperset((*stop.visit.ids, *self._prefetch(step))):
                 return False
             have -= self._leaving(step) - self._rounds.states.parks
         return self._launched == len(launches)
@@ -115,7 +118,7 @@ class Follower:
 
     def _step(self, stream: Stream, is_own: bool) -> Visit:
         """Sends what comes before the next step, and notes what will stay after it."""
-        itinerary, plan, first, *_ = self._course
+        itinerary, _, first, *_ = self._course
         rounds, have, stays = self._rounds, self._have, self.stays
         self.reduce(only_if_ready=False)
         visit, step = itinerary.steps[self.cursor].visit, first + self.cursor
@@ -126,7 +129,7 @@ class Follower:
         if visit.kind == Kind.AFRESH:
             rounds.outbox.add_gather(needed, None if is_own else ())
             needed = ()
-        for planned in (needed, plan.prefetch[step]):
+        for planned in (needed, self._prefetch(step)):
             if ids := [ds_id for ds_id in planned if ds_id not in have]:
                 rounds.outbox.add_gather(ids)
                 have.update(ids)
@@ -137,6 +140,12 @@ class Follower:
         have -= leaving - rounds.states.parks
         rounds.outbox.send(stream)
         return visit
+
+    def _prefetch(self, step: int) -> list[int]:
+        """See Note [Slack]."""
+        plan = self._course.plan
+        put_off = plan.put_off.get(step) if step == self._course.first else None
+        return put_off.ids if put_off is not None and put_off.nbytes <= self._slack else plan.prefetch[step]
 
     def _leaving(self, step: int) -> set[int]:
         fates = self._course.plan.fates[step]

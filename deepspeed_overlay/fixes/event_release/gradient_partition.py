@@ -27,6 +27,7 @@ class _Absent(dict[int, torch.Tensor]):
 
 class GradientPartition:
     def __init__(self, optimizer: Any) -> None:
+        self.absent_bytes = 0
         self._optimizer = optimizer
         self._sizes: dict[torch.dtype, dict[int, int]] | None = None  # while it is away, by ds_id
 
@@ -47,6 +48,7 @@ class GradientPartition:
             self._sizes[part.dtype][ds_id] = part.numel()
         setattr(optimizer, upstream_state.GRADIENT_SUMS, _Absent(self.restore, optimizer))
         for buffer in optimizer.grad_partitions_flat_buffers.values():
+            self.absent_bytes += buffer.nbytes
             buffer.data = buffer.new_empty(0)
 
     def restore(self) -> None:
@@ -60,7 +62,7 @@ class GradientPartition:
                 buffer.data = buffer.new_empty(sum(sizes.values()))
             parts.update(zip(sizes, buffer.data.zero_().split(list(sizes.values())), strict=True))
         setattr(optimizer, upstream_state.GRADIENT_SUMS, parts)
-        self._sizes = None
+        self._sizes, self.absent_bytes = None, 0
         if (stream := optimizer.reduce_and_partition_stream) is not None:
             stream.wait_stream(current_stream())
             for buffer in optimizer.grad_partitions_flat_buffers.values():

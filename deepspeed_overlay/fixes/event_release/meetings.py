@@ -35,6 +35,7 @@ class Word(NamedTuple):
     hooked: int = 0
     has_news: int = 0
     may_hold_back: int = 0  # Note [Held back]
+    slack: int = 0  # Note [Slack]
     # As it closes.
     strayed: int = 0
     skipped: int = 0

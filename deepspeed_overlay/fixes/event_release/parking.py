@@ -3,7 +3,7 @@
 # DeepSpeed Team
 """Parks the ZeRO-3 weights that a memory budget has room for, and drops them. See Note [Parked weights]."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ..common import upstream_state
@@ -22,11 +22,12 @@ class Parking:
         self._candidates: list[Any] = []
         self._updated: set[int] | None = None  # while a step begins, the weights that it will change
 
-    def begin_pass(self, model: Any) -> set[int]:
+    def begin_pass(self, params: Iterable[Any], outlier_bytes: int) -> set[int]:
         """Returns the weights that no rank may keep using, as this one has lost or outdated its copy."""
-        self.budget.begin_pass(is_typical=not any(map(upstream_state.held_by_user, model.parameters())))
+        self.budget.begin_pass(is_typical=not any(map(upstream_state.held_by_user, params)))
         parked = self._weights.having(State.PARKED)
-        unpark(differ_from_their_shards([(param, param.ds_residence.unclaimed) for param in parked]))
+        copies = [(param, param.ds_residence.unclaimed) for param in parked]
+        unpark(differ_from_their_shards(copies, outlier_bytes // 4))  # in less memory than the pass will need
         intact = (*self._weights.having(State.PARKED), *self._weights.having(State.KEPT))  # the latter are watched
         return self._weights.parks - {param.ds_id for param in intact}
 

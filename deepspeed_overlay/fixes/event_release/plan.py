@@ -38,7 +38,7 @@ class Step(NamedTuple):
 class Limits:
     prefetch_bytes: int  # prefetch stops at the weight or group that crosses this
     batch_bytes: int  # and resumes when there is this much room, so that small weights share a collective
-    outlier_bytes: int  # a larger weight, such as an LM head, sets the peak: nothing is prefetched beside it
+    outlier_bytes: int  # a larger weight, such as an LM head, may set the peak, and so puts off prefetch
     max_live_numel: int
     max_reuse_numel: int
     stock_prefetch_numel: int = 0
@@ -56,6 +56,13 @@ class Reuse(enum.Enum):
     PLANNED = enum.auto()
     ON_STOCK = enum.auto()
     NONE = enum.auto()
+
+
+class PutOff(NamedTuple):
+    """What a step would prefetch, but for an outlier. See Note [Slack]."""
+
+    ids: list[int]
+    nbytes: int  # for them, the outlier and its gradient
 
 
 class _Gather(NamedTuple):
@@ -88,6 +95,7 @@ class GatherPlan:
         whole = sum(weight.numel for weight in {weight for step in steps for weight in step.weights})
         fits = whole <= min(limits.max_live_numel, max(limits.max_reuse_numel, limits.stock_prefetch_numel))
         self._stock_distance = math.inf if fits else limits.max_reuse_numel
+        self.put_off: dict[int, PutOff] = {}  # by step
         self.prefetch = self._schedule(steps, self._find_gathers(steps, limits), limits)
         """For each step, the ids of the weights to start gathering before its module runs."""
         self.fates = [self._fates(step, done) for done, step in enumerate(steps, 1)]
@@ -138,25 +146,38 @@ class GatherPlan:
         arriving = [0] * len(steps)  # prefetched bytes, by the step that needs them
         is_group = [sum(weight.nbytes for weight in step.weights) <= limits.group_bytes for step in steps]
         cursor = ahead = live = 0
-        outliers: set[int] = set()  # those in use, or kept for their next use
+        outliers: dict[int, int] = {}  # the bytes of those in use, or kept for their next use
+
+        def in_reach(index: int) -> list[_Gather]:
+            found: list[_Gather] = []
+            nbytes, numel = ahead, live
+            while cursor + len(found) < len(gathers) and numel < limits.max_live_numel:
+                weight, needed_at, released_at = gather = gathers[cursor + len(found)]
+                is_begun = arriving[needed_at] or (found and found[-1].needed_at == needed_at)
+                if released_at >= index or not (nbytes < limits.prefetch_bytes or (is_begun and is_group[needed_at])):
+                    break
+                found.append(gather)
+                nbytes, numel = nbytes + weight.nbytes, numel + weight.numel
+            return found
+
         for index, step in enumerate(steps):
             while cursor < len(gathers) and gathers[cursor].needed_at <= index:  # gathered on demand
                 live += gathers[cursor].weight.numel
                 cursor += 1
             ahead -= arriving[index]
-            outliers.update(w.id for w in step.weights if w.nbytes > limits.outlier_bytes and not w.persistent)
-            if not outliers and (ahead == 0 or ahead + limits.batch_bytes <= limits.prefetch_bytes):
-                while cursor < len(gathers) and live < limits.max_live_numel:
-                    weight, needed_at, released_at = gathers[cursor]
-                    ends_a_group = arriving[needed_at] and is_group[needed_at]
-                    if released_at >= index or not (ahead < limits.prefetch_bytes or ends_a_group):
-                        break
-                    prefetch[index].append(weight.id)
-                    arriving[needed_at] += weight.nbytes
-                    ahead += weight.nbytes
-                    live += weight.numel
-                    cursor += 1
+            outliers |= {w.id: w.nbytes for w in step.weights if w.nbytes > limits.outlier_bytes and not w.persistent}
+            due = in_reach(index) if ahead == 0 or ahead + limits.batch_bytes <= limits.prefetch_bytes else []
+            if outliers and due:
+                nbytes = 2 * sum(outliers.values()) + sum(gather.weight.nbytes for gather in due)
+                self.put_off[index] = PutOff([gather.weight.id for gather in due], nbytes)
+            for weight, needed_at, _ in () if outliers else due:
+                prefetch[index].append(weight.id)
+                arriving[needed_at] += weight.nbytes
+                ahead += weight.nbytes
+                live += weight.numel
+                cursor += 1
             released = [w for w in step.weights if not w.persistent and (w.id, index) not in self._kept]
             live -= sum(weight.numel for weight in released if (weight.id, index) not in self._open)
-            outliers.difference_update(weight.id for weight in released)
+            for weight in released:
+                outliers.pop(weight.id, None)
         return prefetch

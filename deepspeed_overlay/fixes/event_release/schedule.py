@@ -32,6 +32,7 @@ from .released_reads import EarlyReads
 from .rounds import Rounds
 from .route import Place
 from .shard_watch import ShardWatch
+from .slack import Slack
 from .tail import Tail, can_have_tail
 from .weight_states import State, WeightStates, is_gathered, unpark
 
@@ -72,6 +73,7 @@ class GatherSchedule:
             if gradients is not None and can_have_tail(gradients):
                 rounds.tail = Tail(gradients, rounds.outbox, consensus)
         self._tail = rounds.tail
+        self._slack = None if gatherer.stream is None else Slack()
 
     @property
     def is_learning(self) -> bool:
@@ -87,7 +89,7 @@ class GatherSchedule:
         needed = (not convoy.is_uneven and convoy.route.forward_weights()) or self._model.parameters()
         gathers = (convoy.has_learned and not evaluating) or not all(map(is_gathered, needed))
         if self.parking is not None:
-            self._written.update(self.parking.begin_pass(self._model))
+            self._written.update(self.parking.begin_pass(convoy.rounds.params.values(), self._limits.outlier_bytes))
         if self._note_writes(every_rank_comes=gathers):
             self._open_forward()
         self.watch_shards()
@@ -204,7 +206,8 @@ class GatherSchedule:
 
     def _open_forward(self) -> None:
         convoy, has_news = self.convoy, bool(self._written or self._wanted)
-        minutes = convoy.meet(Word(Place.FORWARD, evaluates=self.copies.evaluating, has_news=has_news))
+        word = Word(Place.FORWARD, evaluates=self.copies.evaluating, has_news=has_news, slack=self._slack_bytes())
+        minutes = convoy.meet(word)
         assert minutes is not None
         if minutes.most.has_news:
             self._poll()
@@ -223,13 +226,19 @@ class GatherSchedule:
         hooks = self._gradients.hooks if self._gradients is not None else None
         accumulates, hooked = torch_private.backward_accumulates(), hooks is not None and bool(hooks.news())
         holds = accumulates and self._tail is not None and self._tail.suits_this_backward()
-        minutes = self.convoy.meet(Word(Place.BACKWARD, accumulates=accumulates, hooked=hooked, may_hold_back=holds))
+        word = Word(Place.BACKWARD, accumulates=accumulates, hooked=hooked, may_hold_back=holds)
+        minutes = self.convoy.meet(word._replace(slack=self._slack_bytes()))
         assert minutes is not None
         if hooks is not None:
             hooks.learn([0] * minutes.most.hooked)
         self._start(Place.BACKWARD)
         if torch_private.in_backward() and (hooks is None or not accumulates):  # the engine has no epilogue for it
             torch_private.after_this_backward(self.end_backward)
+
+    def _slack_bytes(self) -> int:
+        if self._slack is None or self._gradients is None or self.copies.evaluating:
+            return 0
+        return self._slack.nbytes() - self._gradients.partition.absent_bytes
 
     def _open_if_needed(self, params: Sequence[Any]) -> bool:
         """Returns whether it did. See Note [Silent calls]."""

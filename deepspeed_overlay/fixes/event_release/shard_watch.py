@@ -9,17 +9,20 @@ parked copy can, since stock would have dropped it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from deepspeed import comm as dist
 from deepspeed.runtime.zero import partition_parameters
 
 from ..common.torch_private import version_of
+from .gather import travels_as_it_is
 from .weight_states import is_gathered, unpark
 
 _SNAPSHOT_BYTES = 32 * 2**20  # comparing one takes as much again
+
+_Item = TypeVar("_Item")
 
 
 class _Snapshot:
@@ -52,18 +55,9 @@ class ShardWatch:
 
     def watch(self, params: Iterable[Any]) -> None:
         """Those of ``params`` that aren't watched yet have just been gathered."""
-        kinds: dict[tuple[torch.dtype, torch.device], list[list[Any]]] = defaultdict(list)
-        room: dict[tuple[torch.dtype, torch.device], int] = defaultdict(int)
-        for param in params:
-            if param.ds_id not in self._watched:
-                self._watched.add(param.ds_id)
-                kind = (param.ds_tensor.dtype, param.ds_tensor.device)
-                if param.ds_tensor.nbytes >= room[kind]:
-                    kinds[kind].append([])
-                    room[kind] = _SNAPSHOT_BYTES
-                kinds[kind][-1].append(param)
-                room[kind] -= param.ds_tensor.nbytes
-        self._snapshots += [_Snapshot(batch) for batches in kinds.values() for batch in batches]
+        new = {param.ds_id: param for param in params if param.ds_id not in self._watched}
+        self._watched.update(new)
+        self._snapshots += map(_Snapshot, _in_lots(new.values(), lambda param: param, _SNAPSHOT_BYTES))
 
     def changed(self) -> list[Any]:
         """The gathered weights whose shards have been written. The others must be given to ``watch`` again."""
@@ -84,17 +78,49 @@ class ShardWatch:
         self._snapshots, self._watched = [], set()
 
 
-def differ_from_their_shards(parked: Sequence[tuple[Any, torch.Tensor]]) -> list[Any]:
-    """Of weights and their gathered copies. A write to either may leave no trace but the numbers."""
-    verdicts = []
-    for param, copy in parked:
-        shard, rank = param.ds_tensor, dist.get_rank(param.ds_process_group)
-        own = copy.view(-1)[rank * len(shard) : (rank + 1) * len(shard)]
-        wire_dtype = partition_parameters.get_allgather_dtype(param, shard)
-        shard = shard[: len(own)].to(own.device, wire_dtype, non_blocking=True).to(own.dtype)
-        verdicts.append((_bits(own) != _bits(shard)).any())
-    differ = torch.stack(verdicts).tolist() if verdicts else []
-    return [param for (param, _), verdict in zip(parked, differ, strict=True) if verdict]
+def differ_from_their_shards(parked: Sequence[tuple[Any, torch.Tensor]], lot_bytes: int) -> list[Any]:
+    """Of weights and their gathered copies. A write to either may leave no trace but the numbers.
+
+    Shards of up to ``lot_bytes`` in all are compared at once, in three times that memory, to spare the host.
+    """
+    lots = _in_lots(parked, lambda pair: pair[0], lot_bytes)
+    verdicts = torch.stack([_differ(lot) for lot in lots]).tolist() if lots else []
+    suspects = [pair for lot, verdict in zip(lots, verdicts, strict=True) if verdict for pair in lot]
+    return differ_from_their_shards(suspects, 0) if lot_bytes else [param for param, _ in suspects]
+
+
+def _in_lots(items: Iterable[_Item], param_of: Callable[[_Item], Any], most_bytes: int) -> list[list[_Item]]:
+    """The shards of a lot can be joined. One of ``most_bytes`` or more is alone."""
+    kinds: dict[tuple[torch.dtype, torch.device], list[list[_Item]]] = defaultdict(list)
+    room: dict[tuple[torch.dtype, torch.device], int] = defaultdict(int)
+    for item in items:
+        shard = param_of(item).ds_tensor
+        kind, nbytes = (shard.dtype, shard.device), shard.nbytes
+        if nbytes >= room[kind]:
+            kinds[kind].append([])
+            room[kind] = most_bytes
+        kinds[kind][-1].append(item)
+        room[kind] -= nbytes
+    return [lot for lots in kinds.values() for lot in lots]
+
+
+def _differ(lot: Sequence[tuple[Any, torch.Tensor]]) -> torch.Tensor:
+    owns, shards = [], []
+    for param, copy in lot:
+        shard, numel = param.ds_tensor, param.ds_tensor.numel()
+        start = numel * dist.get_rank(param.ds_process_group)
+        owns.append(own := copy.view(-1)[start : start + numel])
+        if param.ds_numel != param.ds_numel_aligned:
+            shard = shard[: own.numel()]
+        if not travels_as_it_is(param) or shard.device != own.device:
+            wire_dtype = partition_parameters.get_allgather_dtype(param, shard)
+            shard = shard.to(own.device, wire_dtype, non_blocking=True).to(own.dtype)
+        shards.append(shard)
+    return (_bits(_joined(owns)) != _bits(_joined(shards))).any()
+
+
+def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

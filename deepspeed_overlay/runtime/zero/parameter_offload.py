@@ -34,6 +34,14 @@ def destroy(stock: Stock, self: Any) -> None:
     stock(self)
 
 
+@RELEASE.around(DeepSpeedZeRoOffload, "partition_all_parameters")
+def partition_all_parameters(stock: Stock, self: Any) -> None:
+    if (coordinator := self.param_coordinator).module_hooks is None:
+        stock(self)
+    else:  # stock would repeat the check that this ends with
+        coordinator.release_and_reset_all(self.module)
+
+
 @RELEASE.around(DeepSpeedZeRoOffload, "_register_deepspeed_module")
 def _register_deepspeed_module(stock: Stock, self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
     hooks = self.param_coordinator.module_hooks

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator as Coordinator
 
+from ...fixes.event_release.walks import has_nothing_to_release
 from ...fixes.repairs.shard_fence import wait_for_shard_writes
 from ...seams import ANY, RELEASE, Stock
 
@@ -33,4 +34,6 @@ def release_backward_leftovers(stock: Stock, self: Any) -> None:
 def release_and_reset_all(stock: Stock, self: Any, module: Any) -> None:
     if self.module_hooks is not None:
         self.module_hooks.release_all()
+        if has_nothing_to_release(module):
+            return
     stock(self, module)

@@ -67,6 +67,21 @@ def test_nothing_is_prefetched_beside_an_outlier(jobs):
             assert not started or all(weight.nbytes <= limits.outlier_bytes for weight in kept | used)
 
 
+def test_what_an_outlier_puts_off_could_be_prefetched_there(jobs):
+    found = 0
+    for steps, limits in jobs:
+        by_id = {weight.id: weight for step in steps for weight in step.weights}
+        put_off = plan.GatherPlan(steps, limits).put_off
+        for index, started, waiting, kept, used in play(steps, limits):
+            if index in put_off:
+                found += 1
+                weights = [by_id[weight_id] for weight_id in put_off[index].ids]
+                assert not started and not set(weights) & (waiting | kept | used)
+                assert sum(weight.nbytes for weight in (*waiting, *weights[:-1])) < limits.prefetch_bytes
+                assert put_off[index].nbytes > sum(weight.nbytes for weight in weights) + 2 * limits.outlier_bytes
+    assert found
+
+
 def test_weights_are_prefetched_in_the_order_of_their_use(jobs):
     for steps, limits in jobs:
         needed = [next_use(steps, weight, index) for index, started, *_ in play(steps, limits) for weight in started]

@@ -1,0 +1,48 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Shortens DeepSpeed's walks over a ZeRO-3 model, before each forward and each update, while the device has no work.
+
+torch's own walk makes a name for each module, and hands both up through a generator for each level above it.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+from ..common.torch_private import compiler_in_use
+
+_NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
+
+
+def modules_of(model: Any) -> Iterable[Any]:
+    """As ``model.modules()``."""
+    if not (torch.compiler.is_compiling() or compiler_in_use()):
+        found = {model: None}
+        _add_descendants(model, found)
+        if all(map(_walks_as_usual, set(map(type, found)))):
+            return found
+    own: Iterable[Any] = type(model).modules(model)
+    return own
+
+
+def has_nothing_to_release(model: Any) -> bool:
+    params = [param for _, param in model.ds_external_parameters()]
+    for module in modules_of(model):
+        if module._parameters:
+            params += module._parameters.values()
+    return all([p is None or (p.ds_status is _NOT_AVAILABLE and not p.ds_active_sub_modules) for p in params])
+
+
+def _add_descendants(module: Any, found: dict[Any, None]) -> None:
+    for child in module._modules.values():
+        if child is not None and child not in found:
+            found[child] = None
+            if child._modules:
+                _add_descendants(child, found)
+
+
+def _walks_as_usual(kind: Any) -> bool:
+    return kind.named_modules is torch.nn.Module.named_modules and kind.modules is torch.nn.Module.modules
