@@ -3,7 +3,7 @@
 # DeepSpeed Team
 """Decides whether a ZeRO-3 engine gets the gather schedule, and with which limits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -106,11 +106,16 @@ def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits, consen
     return gradients
 
 
+def _bytes_of(params: Iterable[Any]) -> int:
+    """A model may hide some from DeepSpeed, by leaving them out of ``named_parameters``."""
+    return sum(gathered_bytes(param) for param in params if hasattr(param, "ds_id"))
+
+
 def _block_bytes(model: Any) -> int:
     """The largest block in the list of blocks that makes up most of the model, or the whole if there is none."""
 
     def size(module: Any) -> int:
-        return sum(map(gathered_bytes, module.parameters()))
+        return _bytes_of(module.parameters())
 
     whole = size(model)
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList | torch.nn.Sequential)]
@@ -122,7 +127,7 @@ def _limits(engine: Any, offload: Any) -> Limits:
     params = list(engine.module.parameters())
     element_size = max(params, key=gathered_bytes).ds_tensor.element_size()
     batch_bytes = BATCH_BYTES_PER_RANK * dist.get_world_size()
-    sizes = [sum(map(gathered_bytes, module.parameters(recurse=False))) for module in engine.module.modules()]
+    sizes = [_bytes_of(module.parameters(recurse=False)) for module in engine.module.modules()]
     block_bytes = _block_bytes(engine.module)
     typical_bytes = min(auto_prefetch_bytes(sizes), block_bytes)
     prefetch_bytes = engine._config.zero_overlay.prefetch_budget

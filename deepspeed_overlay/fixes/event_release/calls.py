@@ -88,7 +88,7 @@ class Call:
                 if self.group is not None and self.recompute:
                     torch_private.after_this_backward(self.end_backward)
                 hooks.in_backward[self] = None
-                hooks.schedule.acquire(self.params, self.user, Kind.BACKWARD)
+                hooks.schedule.acquire(self.params, self.user, Kind.BACKWARD, self.linear)
 
     def member_reached(self, params: list[Any]) -> None:
         """Backward may come in by a tensor that left the group by another way than its outputs."""

@@ -196,7 +196,8 @@ class ModuleHooks:
         self._innermost = call
         parameter_offload.FWD_MODULE_STACK.append(module)  # where DeepSpeed registers the external weights it finds
         if call.params:
-            self.schedule.acquire(call.params, call.user, Kind.RECOMPUTE if call.recompute else Kind.FORWARD)
+            is_plain = not call.recompute and (call.linear or type(module) is torch.nn.Embedding)
+            self.schedule.acquire(call.params, call.user, Kind.RECOMPUTE if call.recompute else Kind.FORWARD, is_plain)
             if _may_unpin(call.recompute):
                 call.befores = self._edits.before(module, params_of(module) if call.group else call.params)
                 call.befores += self._edits.versions(call.group.params if call.group else ())

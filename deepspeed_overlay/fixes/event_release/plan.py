@@ -59,7 +59,7 @@ class Reuse(enum.Enum):
 
 
 class PutOff(NamedTuple):
-    """What a step would prefetch, but for an outlier. See Note [Slack]."""
+    """What a step would prefetch but for an outlier, and the next one gathers. See Note [Slack]."""
 
     ids: list[int]
     nbytes: int  # for them, the outlier and its gradient
@@ -98,6 +98,9 @@ class GatherPlan:
         self.put_off: dict[int, PutOff] = {}  # by step
         self.prefetch = self._schedule(steps, self._find_gathers(steps, limits), limits)
         """For each step, the ids of the weights to start gathering before its module runs."""
+        for step, (ids, _) in list(self.put_off.items()):
+            if not set(ids) <= {*(weight.id for weight in steps[step + 1].weights), *self.prefetch[step + 1]}:
+                del self.put_off[step]
         self.fates = [self._fates(step, done) for done, step in enumerate(steps, 1)]
         """And of its own weights, by who keeps them afterwards."""
 

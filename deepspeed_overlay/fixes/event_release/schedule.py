@@ -73,7 +73,7 @@ class GatherSchedule:
             if gradients is not None and can_have_tail(gradients):
                 rounds.tail = Tail(gradients, rounds.outbox, consensus)
         self._tail = rounds.tail
-        self._slack = None if gatherer.stream is None else Slack()
+        self._slack = None if gatherer.stream is None or gradients is None else Slack(gradients.partition)
 
     @property
     def is_learning(self) -> bool:
@@ -118,11 +118,13 @@ class GatherSchedule:
             self.copies.release_idle()  # no backward follows
         self.watch_shards()
 
-    def acquire(self, params: Sequence[Any], user: int, kind: Kind) -> None:
+    def acquire(self, params: Sequence[Any], user: int, kind: Kind, at_plain_layer: bool) -> None:
         """Make ``params`` readable on the current stream until ``user`` releases them."""
         stream = current_stream()
+        if self._slack is not None:
+            self._slack.note_step(at_plain_layer)
         self.copies.begin_visit(params, kind is Kind.RECOMPUTE)
-        if self.convoy.place is not None or self._open_if_needed(params):
+        if self.convoy.place is not None or self._open_if_needed(params, at_plain_layer):
             self.convoy.visit(kind, params, stream)
         self.copies.claim(params, user, stream)
 
@@ -206,8 +208,8 @@ class GatherSchedule:
 
     def _open_forward(self) -> None:
         convoy, has_news = self.convoy, bool(self._written or self._wanted)
-        word = Word(Place.FORWARD, evaluates=self.copies.evaluating, has_news=has_news, slack=self._slack_bytes())
-        minutes = convoy.meet(word)
+        slack = 0 if self._slack is None or self.copies.evaluating else self._slack.of_forward()
+        minutes = convoy.meet(Word(Place.FORWARD, evaluates=self.copies.evaluating, has_news=has_news, slack=slack))
         assert minutes is not None
         if minutes.most.has_news:
             self._poll()
@@ -222,12 +224,13 @@ class GatherSchedule:
                 self._tail.room = self.parking.budget.unspent_bytes
         self._start(Place.FORWARD, holdings_changed=bool(minutes.most.has_news or self.parking))
 
-    def _open_backward(self) -> None:
+    def _open_backward(self, at_plain_layer: bool = False) -> None:
         hooks = self._gradients.hooks if self._gradients is not None else None
         accumulates, hooked = torch_private.backward_accumulates(), hooks is not None and bool(hooks.news())
         holds = accumulates and self._tail is not None and self._tail.suits_this_backward()
-        word = Word(Place.BACKWARD, accumulates=accumulates, hooked=hooked, may_hold_back=holds)
-        minutes = self.convoy.meet(word._replace(slack=self._slack_bytes()))
+        slack = self._slack.nbytes() if self._slack is not None and at_plain_layer else 0
+        word = Word(Place.BACKWARD, accumulates=accumulates, hooked=hooked, may_hold_back=holds, slack=slack)
+        minutes = self.convoy.meet(word)
         assert minutes is not None
         if hooks is not None:
             hooks.learn([0] * minutes.most.hooked)
@@ -235,18 +238,13 @@ class GatherSchedule:
         if torch_private.in_backward() and (hooks is None or not accumulates):  # the engine has no epilogue for it
             torch_private.after_this_backward(self.end_backward)
 
-    def _slack_bytes(self) -> int:
-        if self._slack is None or self._gradients is None or self.copies.evaluating:
-            return 0
-        return self._slack.nbytes() - self._gradients.partition.absent_bytes
-
-    def _open_if_needed(self, params: Sequence[Any]) -> bool:
+    def _open_if_needed(self, params: Sequence[Any], at_plain_layer: bool = False) -> bool:
         """Returns whether it did. See Note [Silent calls]."""
         in_backward = torch_private.in_backward()
         if (self._call_is_silent or not in_backward) and all(map(is_gathered, params)):
             return False
         if in_backward:
-            self._open_backward()
+            self._open_backward(at_plain_layer)
             return True
         if self._called not in self._numbers:
             self._numbers = {module: number for number, module in enumerate(self._model.modules())}

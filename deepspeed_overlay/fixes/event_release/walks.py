@@ -29,6 +29,9 @@ def modules_of(model: Any) -> Iterable[Any]:
 
 
 def has_nothing_to_release(model: Any) -> bool:
+    """As far as a quick look can tell. A model may list other weights than its modules hold."""
+    if getattr(model.named_parameters, "__func__", None) is not torch.nn.Module.named_parameters:
+        return False
     params = [param for _, param in model.ds_external_parameters()]
     for module in modules_of(model):
         if module._parameters:

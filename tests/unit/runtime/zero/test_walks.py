@@ -6,8 +6,9 @@ import pytest
 import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from harness import DistributedTest
+from harness.models import Stack
 from harness.subject import mechanism
-from harness.training import batches, engine_for, forward_backward, make_config
+from harness.training import assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
 from torch import nn
 
 walks = mechanism("event_release.walks")
@@ -33,8 +34,22 @@ def test_the_modules_and_their_order_are_torchs(kind):
     assert list(walks.modules_of(model)) == list(model.modules())
 
 
+class WithHiddenCopy(Stack):
+    def __init__(self):
+        super().__init__()
+        self.average = nn.Sequential(nn.Linear(4, 4))
+
+    def named_parameters(self, *args, **kwargs):
+        return (pair for pair in super().named_parameters(*args, **kwargs) if not pair[0].startswith("average."))
+
+
 class TestWalks(DistributedTest):
     world_size = 2
+
+    def test_weights_that_the_model_hides_from_deepspeed(self):
+        config = make_config(3)
+        expected = train(on_stock(config, overlap_comm=False), WithHiddenCopy)
+        assert_same(train(config, WithHiddenCopy, expect_fix=True), expected)
 
     def test_a_forward_leaves_the_model_as_it_was(self):
         with engine_for(make_config(3)) as engine:
