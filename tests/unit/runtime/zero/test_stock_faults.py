@@ -152,7 +152,10 @@ class TestStockFaults(DistributedTest):
     @pytest.mark.parametrize("stage", [1, 2, 3])
     def test_a_model_that_is_called_past_its_engine(self, stage):
         config = make_config(stage)
-        assert_same(train(config, micro_step=past_the_engine), train(on_stock(config)))
+        with race_prone():
+            expected = train(on_stock(config, overlap_comm=False))  # with it, stock ZeRO-3 races its own update
+            run = train(config, micro_step=past_the_engine)
+        assert_same(run, expected)
 
     @pytest.mark.parametrize("passes", BACKWARDS)
     @pytest.mark.parametrize("kind", KINDS)
