@@ -84,10 +84,10 @@ def forward(stock: Stock, self: Any, /, *args: Any, **kwargs: Any) -> Any:
 @RELEASE.around(DeepSpeedEngine, "_forward_epilogue")
 def with_a_quick_walk(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     """The walk is in the middle of each, so for that long the model's ``modules`` is ours."""
-    if torch.compiler.is_compiling() or not self.zero_optimization_partition_weights():
-        return stock(self, *args, **kwargs)
     model = self.module
-    vars(model)["modules"] = lambda: iter(modules_of(model))
+    if torch.compiler.is_compiling() or not self.zero_optimization_partition_weights() or "modules" in vars(model):
+        return stock(self, *args, **kwargs)
+    vars(model)["modules"] = list(modules_of(model)).__iter__
     try:
         return stock(self, *args, **kwargs)
     finally:

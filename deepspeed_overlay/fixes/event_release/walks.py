@@ -19,18 +19,19 @@ _NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
 
 def modules_of(model: Any) -> Iterable[Any]:
     """As ``model.modules()``."""
-    if not (torch.compiler.is_compiling() or compiler_in_use()):
+    if not (torch.compiler.is_compiling() or compiler_in_use()) and _is_torchs(model, "modules", "named_modules"):
         found = {model: None}
         _add_descendants(model, found)
-        if all(map(_walks_as_usual, set(map(type, found)))):
+        kinds: set[Any] = set(map(type, found))
+        if all(kind.named_modules is torch.nn.Module.named_modules for kind in kinds):
             return found
-    own: Iterable[Any] = type(model).modules(model)
+    own: Iterable[Any] = model.modules()
     return own
 
 
 def has_nothing_to_release(model: Any) -> bool:
     """As far as a quick look can tell. A model may list other weights than its modules hold."""
-    if getattr(model.named_parameters, "__func__", None) is not torch.nn.Module.named_parameters:
+    if not _is_torchs(model, "named_parameters"):
         return False
     params = [param for _, param in model.ds_external_parameters()]
     for module in modules_of(model):
@@ -47,5 +48,6 @@ def _add_descendants(module: Any, found: dict[Any, None]) -> None:
                 _add_descendants(child, found)
 
 
-def _walks_as_usual(kind: Any) -> bool:
-    return kind.named_modules is torch.nn.Module.named_modules and kind.modules is torch.nn.Module.modules
+def _is_torchs(model: Any, *methods: str) -> bool:
+    """Whether neither its class nor the script has replaced them."""
+    return all(getattr(getattr(model, name), "__func__", None) is getattr(torch.nn.Module, name) for name in methods)

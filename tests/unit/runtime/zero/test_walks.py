@@ -61,6 +61,12 @@ class TestWalks(DistributedTest):
             assert seen == [True] and not late._parameters._in_forward
             assert "modules" not in vars(engine.module)
 
+    def test_a_walk_that_the_script_has_put_on_its_model_is_used_and_stays(self):
+        with engine_for(make_config(3)) as engine:
+            own = engine.module.modules = mock.Mock(wraps=engine.module.modules)
+            engine(batches(1)[0])
+            assert own.call_count >= 2 and engine.module.modules is own
+
     def test_a_weight_that_the_script_has_gathered_is_released(self):
         with engine_for(make_config(3), {"skipped": [3]}) as engine:
             forward_backward(engine, batches(1)[0])
