@@ -81,7 +81,7 @@ class TestCombinations(DistributedTest):
     @pytest.mark.parametrize("saved_by", ["stock", "fixes"])
     def test_checkpoints_go_both_ways(self, stage, saved_by, tmp_path):
         config = make_config(stage)
-        stock = on_stock(config, overlap_comm=False)  # with it, ZeRO-3 races its own update
+        stock = on_stock(config, overlap_comm=stage < 3)  # with it, ZeRO-3 races its own update
         first, second = (stock, config) if saved_by == "stock" else (config, stock)
         with engine_for(first, UNEVEN) as engine:
             steps(engine, 2)

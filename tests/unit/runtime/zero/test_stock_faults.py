@@ -152,8 +152,8 @@ class TestStockFaults(DistributedTest):
     @pytest.mark.parametrize("stage", [1, 2, 3])
     def test_a_model_that_is_called_past_its_engine(self, stage):
         config = make_config(stage)
+        expected = train(on_stock(config, overlap_comm=stage < 3))  # with it, ZeRO-3 races its own update
         with race_prone():
-            expected = train(on_stock(config, overlap_comm=False))  # with it, stock ZeRO-3 races its own update
             run = train(config, micro_step=past_the_engine)
         assert_same(run, expected)
 
