@@ -31,8 +31,10 @@ class TestTeardown(DistributedTest):
             gc.collect()
             on_device = torch.cuda.memory_allocated() if get_accelerator().device_name() == "cuda" else 0
             readings.append((on_device, process.num_threads(), process.num_fds(), process.memory_info().rss))
-        assert readings[-1][:3] == readings[7][:3]
-        assert readings[-1][3] - readings[7][3] < 30e6  # a leak would be over 200 MB
+        # The most over a round of the four stages, as the stall watch's thread ends if it wakes between two engines.
+        early, late = (list(map(max, *part)) for part in (readings[4:8], readings[-4:]))
+        assert all(after <= before for before, after in zip(early[:3], late[:3], strict=True)), readings
+        assert late[3] - early[3] < 30e6, readings  # a leak would be over 200 MB
 
     @pytest.mark.parametrize("name", ["stage1", "stage2", *ZERO3])
     @pytest.mark.parametrize("destroys", [False, True], ids=["dropped", "destroyed"])
