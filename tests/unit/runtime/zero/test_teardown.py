@@ -11,6 +11,7 @@ from harness import DistributedTest
 from harness.faults import race_prone
 from harness.lifetimes import ENGINES, ZERO3, initialize, step, survivors_after, watch
 from harness.models import Stack
+from harness.subject import mechanism
 from harness.training import batches, make_config, on_stock
 
 
@@ -21,7 +22,7 @@ class TestTeardown(DistributedTest):
         assert survivors_after(ENGINES[name], *uses, folder=tmp_path) == set()
 
     def test_fifty_cycles_leave_nothing(self):
-        process = psutil.Process()
+        process, stalls = psutil.Process(), mechanism("common.stall_watch")
         readings = []
         for cycle in range(58):
             engine = initialize(make_config(cycle % 4), Stack(hidden=(2**13,)))  # 2 MB of weights
@@ -30,11 +31,11 @@ class TestTeardown(DistributedTest):
             del engine
             gc.collect()
             on_device = torch.cuda.memory_allocated() if get_accelerator().device_name() == "cuda" else 0
-            readings.append((on_device, process.num_threads(), process.num_fds(), process.memory_info().rss))
-        # The most over a round of the four stages, as the stall watch's thread ends if it wakes between two engines.
-        early, late = (list(map(max, *part)) for part in (readings[4:8], readings[-4:]))
-        assert all(after <= before for before, after in zip(early[:3], late[:3], strict=True)), readings
-        assert late[3] - early[3] < 30e6, readings  # a leak would be over 200 MB
+            latest_watch = stalls._watch and stalls._watch.native_id  # it ends only if it wakes between two engines
+            threads = sum(thread.id != latest_watch for thread in process.threads())
+            readings.append((on_device, threads, process.num_fds(), process.memory_info().rss))
+        assert readings[-1][:3] == readings[7][:3], readings
+        assert readings[-1][3] - readings[7][3] < 30e6  # a leak would be over 200 MB
 
     @pytest.mark.parametrize("name", ["stage1", "stage2", *ZERO3])
     @pytest.mark.parametrize("destroys", [False, True], ids=["dropped", "destroyed"])
