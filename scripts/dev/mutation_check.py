@@ -29,7 +29,6 @@ LIKELY_CATCHERS = {
     "release_queue": "training[3]",
     "shard_fence": "stock_gather",
     "stage3": "stock_gather",
-    "tail": "held_back",
     "weight_states": "shard_written training[3]",
     "wire": "training[2] several_streams census without_overlap earlier_micro_batch",
 }

@@ -3,7 +3,6 @@
 import re
 
 import deepspeed
-import pytest
 import torch
 from deepspeed.comm.torch import TorchBackend
 from deepspeed.runtime.zero import stage_1_and_2
@@ -61,9 +60,6 @@ def reason_to_skip(name):
     affected = (rest for first, last, *rest in SKIPS if Version(first or "0") <= RELEASE <= Version(last))
     reasons = (why for pattern, why in affected if re.search(pattern, name))
     return next((f"DeepSpeed {deepspeed.__version__}: {why}" for why in reasons), None)
-
-
-holds_reductions_back = pytest.mark.skipif(is_at_most("0.19.9"), reason="stock doesn't tell which sums have begun")
 
 
 def stock_drops_micro_batches():

@@ -12,6 +12,8 @@ from . import subject  # noqa: F401 (puts the fixes in force where no .pth file 
 from .models import WIDTH, Stack
 
 LAYER = WIDTH * WIDTH
+SMALL_MODEL = {"stage3_max_reuse_distance": 10**9}
+"""With DeepSpeed's default, ZeRO-3 leaves any of the tests' models gathered from forward until backward."""
 STOCK = {"reduce_ring": False, "event_release": False, "free_on_delete": False}
 
 
@@ -24,7 +26,7 @@ class Run(NamedTuple):
 
 
 def make_config(stage, zero=None, overlay=None, **top_level):
-    """Sizes are scaled to `Stack`, so that a bucket holds two weights and prefetch covers part of the model."""
+    """Sizes are scaled to `Stack`: a bucket holds two weights, and prefetch and reuse cover part of the model."""
     return {
         "train_micro_batch_size_per_gpu": 4,
         "gradient_accumulation_steps": 2,
@@ -38,6 +40,7 @@ def make_config(stage, zero=None, overlay=None, **top_level):
             "reduce_bucket_size": 2 * LAYER + 4 * WIDTH,
             "stage3_prefetch_bucket_size": LAYER,
             "stage3_param_persistence_threshold": 0,
+            "stage3_max_reuse_distance": 3 * LAYER,
             **(zero or {}),
         },
         "zero_overlay": overlay or {},

@@ -1,7 +1,7 @@
 """Configurations and models that must train to stock's weights: name -> (stages, config changes, model arguments)."""
 
 from .models import WIDTH
-from .training import LAYER, make_config
+from .training import LAYER, SMALL_MODEL, make_config
 
 ALL = (1, 2, 3)
 BF16 = {"bf16": {"enabled": True}}
@@ -10,6 +10,7 @@ FP32_SUMS = {**BF16, "data_types": {"grad_accum_dtype": "fp32"}}
 FP32_WIRE = {**BF16, "communication_data_type": "fp32"}
 UNEVEN = {"hidden": (WIDTH, 7, 5 * WIDTH, 5 * WIDTH + 1, 1, WIDTH)}  # oversized, and not divisible by the ranks
 OFFLOAD = {"device": "cpu", "pin_memory": True}
+GRANULAR = {"stage3_module_granularity_threshold": LAYER}  # makes each block a leaf module
 LINEAR_CLASSES = ["torch.nn.Linear", "harness.models.Projection"]
 AUTOCAST = {"enabled": True, "dtype": "bfloat16", "lower_precision_safe_modules": LINEAR_CLASSES}
 
@@ -36,6 +37,8 @@ FIXED = {
     "saved_views": ((3,), {}, {"saves_view": True, "streams": 2}),
     "persistent_biases": ((3,), {"zero": {"stage3_param_persistence_threshold": WIDTH}}, {}),
     "leaf_modules": ((3,), {}, {"leaves": [2, 3]}),
+    "granular": ((3,), {"zero": GRANULAR}, {}),
+    "small_model": ((3,), {"zero": SMALL_MODEL}, {"checkpointing": "non_reentrant", "frozen": [2], "tied": [4]}),
     "low_ceilings": ((3,), {"zero": {"stage3_max_live_parameters": LAYER, "stage3_max_reuse_distance": 0}}, {}),
     "not_contiguous": (ALL, {"zero": {"contiguous_gradients": False}}, {**UNEVEN, "streams": 2}),
     "not_contiguous_fp32_sums": ((2,), {**FP32_SUMS, "zero": {"contiguous_gradients": False}}, UNEVEN),

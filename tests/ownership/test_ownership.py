@@ -55,6 +55,42 @@ class TestFreed(DistributedTest):
         leaked = survivors_with(on_stock(ENGINES[name]))[0]
         assert leaked & {"engine", "optimizer"} and leaked >= STOCK_LEAKS_ALSO
 
+    @pytest.mark.parametrize("name", ZERO3)
+    def test_a_held_loss_of_a_model_with_leaf_modules(self, name):
+        engine = initialize(ENGINES[name], Stack(leaves=[1, 2]))
+        loss, survivors = step(engine), watch(engine)
+        del engine
+        assert survivors() <= {"weights"} and loss.isfinite()
+
+    @pytest.mark.parametrize("name", ["stage1", "stage1_fp32_sums", "stage2"])
+    def test_a_new_engine_for_each_phase(self, name):
+        config = {**ENGINES[name], "zero_optimization": {**ENGINES[name]["zero_optimization"], "overlap_comm": False}}
+        module, optimizers = Stack(), []
+        for _ in range(3):
+            engine = initialize(config, module)
+            step(engine)
+            optimizers.append(weakref.ref(engine.optimizer))
+        watch(engine)()
+        assert [optimizer() is not None for optimizer in optimizers] == [False, False, True]
+        assert safe_get_full_fp32_param(module.blocks[0].up.weight).any() and step(engine).isfinite()
+
+    @pytest.mark.parametrize("name", ["stage1_fp32_sums", "stage2"])
+    def test_master_weights_without_their_engine_are_an_error(self, name):
+        weight = initialize(ENGINES[name]).module.blocks[0].up.weight
+        gc.collect()
+        with pytest.raises(RuntimeError, match="engine was deleted"):
+            safe_get_full_fp32_param(weight)
+
+    def test_an_engine_whose_trunk_another_has_taken_refuses_to_train(self):
+        first, second = Stack(), Stack()
+        second.blocks[0] = first.blocks[0]
+        engines = [initialize(make_config(2, gradient_accumulation_steps=1), module) for module in (first, second)]
+        step(engines[0])
+        for use in (step, type(engines[1]).step):
+            with pytest.raises(RuntimeError, match="destroyed when another engine began to train"):
+                use(engines[1])
+        assert step(engines[0]).isfinite()
+
     def test_zero3_inference(self):
         engine = initialize(make_config(3), trains=False)
         engine(batches(1)[0])

@@ -22,7 +22,6 @@ UNCOVERED = {
     **KEPT_STOCK,
     "no_stage": ((0,), {}, "no ZeRO stage"),
     "wide_sums": ((1,), FP32_SUMS, "fp32 with bf16 at stage 1"),
-    "granular": ((3,), {"zero": {"stage3_module_granularity_threshold": 10}}, "granularity_threshold"),
 }
 
 

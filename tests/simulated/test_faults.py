@@ -55,9 +55,16 @@ class TestFaults(DistributedTest):
                 with failing_midway(engine):
                     forward_backward(engine, batch)
             else:
-                with mock.patch.object(deepspeed.comm, "all_reduce", fail), pytest.raises(torch.OutOfMemoryError):
+                with (
+                    mock.patch.object(deepspeed.comm, "all_reduce", all_reduce),
+                    pytest.raises(torch.OutOfMemoryError),
+                ):
                     forward_backward(engine, batch)
             return forward_backward(engine, batch)
+
+        def all_reduce(tensor, real=deepspeed.comm.all_reduce, **options):
+            """Spares the small poll that comes before any gradient is taken."""
+            return fail() if tensor.numel() > 3 else real(tensor, **options)
 
         for config in (on_stock(make_config(2)), make_config(2)):
             # The refused backward may race, on stock too, but its gradients are never used.

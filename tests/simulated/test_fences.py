@@ -7,9 +7,7 @@ import pytest
 import torch
 from harness import DistributedTest
 from harness.faults import small_pieces
-from harness.held_back import holding_back, roomy
 from harness.models import WIDTH
-from harness.older_releases import holds_reductions_back
 from harness.subject import mechanism
 from harness.training import LAYER, batches, engine_for, forward_backward, make_config, train
 from harness.variants import FP32_SUMS, KEPT_STOCK, OFFLOAD, variant
@@ -71,7 +69,7 @@ class TestFences(DistributedTest):
 
     def test_a_census_is_read_when_it_has_come(self):
         with simulate() as device, engine_for(make_config(2), SMALL) as engine:
-            engine.optimizer.ring_reduction._sender.send_all()
+            engine.optimizer.ring_reduction._sender.flush()
             census = [operation for operation in device.timeline.operations if operation.name == "all_reduce"][-1]
             assert census.done_by(device.timeline.host)
 
@@ -167,7 +165,7 @@ class TestFences(DistributedTest):
             return mock.Mock(wait=lambda: tensor.copy_(torch.tensor([9, -1])))
 
         with mock.patch.object(deepspeed.comm, "all_reduce", all_reduce):
-            assert mechanism("common.consensus").Consensus(None).begin_extremes([5])() == ([1], [9])
+            assert mechanism("common.consensus").Consensus(None).begin_extremes([5]).result() == ([1], [9])
 
     def test_stock_gather_after_a_step(self):
         config, _ = variant(KEPT_STOCK, "all_reduce", 3)
@@ -232,25 +230,3 @@ class TestFences(DistributedTest):
             on_host = device.memory.block(engine.optimizer.single_partition_of_fp32_groups[0].grad)
             assert on_host.accesses
             assert all(access.operation.done_by(device.timeline.host) for access in on_host.accesses)
-
-    def test_zero3_sum_read_while_reductions_are_held_back(self):
-        with simulate() as device, holding_back(), engine_for(roomy(), SMALL) as engine:
-            for _ in range(5):
-                micro_step(engine)
-            with device.stream(device.Stream()):
-                torch.cat(engine.optimizer.averaged_gradients[0])
-            device.synchronize()
-
-    @holds_reductions_back
-    def test_zero3_step_that_comes_while_reductions_are_held_back(self):
-        with simulate() as device, holding_back() as held, engine_for(roomy(), SMALL) as engine:
-            for _ in range(4):
-                micro_step(engine)
-            forward_backward(engine, batches(1)[0])
-            engine.set_gradient_accumulation_boundary(True)
-            stepping = device.Stream()
-            stepping.wait_stream(device.current_stream())
-            with device.stream(stepping):
-                engine.step()
-            device.synchronize()
-        assert held

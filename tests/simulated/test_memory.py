@@ -100,7 +100,8 @@ class TestZero3(DistributedTest):
         def gathered():
             return sum(param.ds_status is ZeroParamStatus.AVAILABLE for param in engine.module.parameters())
 
-        with engine_for(ZERO3, wide(8)) as engine:
+        zero = {**ZERO3["zero_optimization"], "stage3_max_reuse_distance": 15 * WIDTH * HIDDEN}  # of 16 such weights
+        with engine_for({**ZERO3, "zero_optimization": zero}, wide(8)) as engine:
             for batch in batches(3):
                 loss, counts = engine(batch) if between != "steps" else None, []
                 with torch.no_grad():
@@ -112,7 +113,7 @@ class TestZero3(DistributedTest):
                     with engine.module.blocks[-2].up.weight.register_hook(lambda _, c=counts: c.append(gathered())):
                         engine.backward(loss)
                 engine.step()
-        assert kept == 16 and len(counts) > 1 and max(counts) <= 4, (kept, counts)
+        assert kept == 8 and len(counts) > 1 and max(counts) <= 4, (kept, counts)
 
     @pytest.mark.parametrize("stage", [2, 3])
     def test_only_hooks_that_run_in_backward_keep_gradients_longer(self, stage):
@@ -130,7 +131,12 @@ class TestZero3(DistributedTest):
 
         plain, _ = peak(lambda block: lambda hook: nullcontext())
         assert peak(lambda block: block.register_forward_hook) == (plain, [False] * 4)
-        assert peak(lambda block: block.register_full_backward_hook)[1] == [True, True, False, False]
+        assert peak(lambda block: block.register_full_backward_hook)[1] == [
+            True,
+            True,
+            stage == 2,
+            False,
+        ]  # ZeRO-2 hears a backward late
 
     @pytest.mark.parametrize("hand_back", ["empty_partition_cache", "offload_states"])
     def test_everything_is_handed_back(self, hand_back):

@@ -292,6 +292,7 @@ class TestGradientPartition(DistributedTest):
             between_steps = device.memory_allocated()
             loss = engine(batch)
             assert device.memory_allocated() < between_steps - MODEL_BYTES // 4
-            assert not safe_get_full_grad(weight_of(engine)).any()
+            with pytest.raises(RuntimeError, match="has freed the last step's gradients"):
+                safe_get_full_grad(weight_of(engine))
             engine.backward(loss)
             assert safe_get_full_grad(weight_of(engine)).any()

@@ -1,13 +1,18 @@
 """What doesn't wait: backward runs on past a reduction until the budget or the device's memory is spent."""
 
+import contextlib
+import io
 from unittest import mock
 
+import deepspeed.comm as dist
 import pytest
 import torch
 from harness import DistributedTest
 from harness.faults import with_room
+from harness.lifetimes import step
 from harness.models import WIDTH, Experts
 from harness.race_cases import DEEP, ONE_BLOCK, SLOT_BYTES
+from harness.subject import mechanism
 from harness.training import (
     LAYER,
     assert_same,
@@ -29,7 +34,7 @@ ROOMY = {"reduce_budget": "1GB"}  # a model this small leaves no room under its 
 
 
 def is_reduction(operation):
-    return operation.name in REDUCTIONS and not operation.source.endswith("in poll")  # a census isn't
+    return operation.name in REDUCTIONS and not operation.source.endswith(("in poll", "in order_before_the_script"))
 
 
 def traced_micro_batch(config, model=DEEP, warm_up=2):
@@ -190,6 +195,73 @@ class TestPaths(DistributedTest):
         operations, _ = traced_micro_batch(ring(2, 100, {"reduce_bucket_size": LAYER}))
         ours = [operation.name for operation in operations if "reduce_ring" in operation.source]
         assert ours.count("div") == 2 * BLOCKS and not {"cat", "clone"} & set(ours)
+
+
+def halved_and_restored(in_flight, device, retries):
+    """The budget after each step. A step has an allocator retry if its number is among `retries`."""
+    budgets = []
+    for number in range(60):
+        in_flight.add(0, device.current_stream().record_event())
+        device.memory.retries += number in retries
+        in_flight.end_step()
+        budgets.append(in_flight.budget)
+    return budgets
+
+
+class TestBackingOff(DistributedTest):
+    device = "cpu"
+
+    def test_an_automatic_budget_keeps_stocks_bytes_says_so_once_and_recovers(self):
+        with simulate() as device, contextlib.redirect_stdout(io.StringIO()) as log:
+            in_flight = mechanism("reduce_ring.in_flight").InFlight(
+                1600, mechanism("reduce_ring.headroom").Headroom(200)
+            )
+            budgets = halved_and_restored(in_flight, device, range(6))
+        assert budgets[:6] == [800, 400, 200, 200, 200, 200] and budgets[-1] == 1600
+        assert log.getvalue().count("fewer gradients in flight") == (dist.get_rank() == 0)
+
+    def test_the_users_budget_stands(self):
+        with simulate() as device:
+            assert set(halved_and_restored(mechanism("reduce_ring.in_flight").InFlight(1600), device, range(6))) == {
+                1600
+            }
+
+
+class TestScriptsCollectives(DistributedTest):
+    """NCCL orders the calls of one communicator, and nothing but streams orders those of two."""
+
+    device = "cpu"
+
+    def test_the_reductions_that_outlast_a_backward_end_in_the_default_group(self):
+        with simulate() as device, engine_for(make_config(2)) as engine:
+            step(engine, 2)
+            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+                step(engine, 1)
+            *earlier, last = (operation for operation in device.timeline.operations if operation.name in REDUCTIONS)
+        assert all_reduce.call_args.kwargs.get("group") is None and all(map(last.waits_for, earlier))
+
+    def test_none_outlasts_it_once_the_script_has_used_a_group_of_its_own(self):
+        with simulate() as device, engine_for(make_config(2)) as engine:
+            group, total = torch.distributed.new_group(), torch.ones(1)
+            for _ in range(3):
+                step(engine, 1)
+                dist.all_reduce(total, group=group)
+            *earlier, last = (operation for operation in device.timeline.operations if operation.name in REDUCTIONS)
+        assert all(map(last.waits_for, earlier))
+
+    @pytest.mark.parametrize(("overlap", "is_ordered"), [(None, True), (True, False)])
+    def test_one_in_backward_waits_for_the_buckets_unless_the_config_asks_for_overlap(self, overlap, is_ordered):
+        def communicate():
+            dist.all_reduce(torch.ones(1))
+            *earlier, last = (operation for operation in device.timeline.operations if operation.name in REDUCTIONS)
+            ordered.append(all(map(last.waits_for, earlier)))
+
+        mark, ordered = mechanism("common.backward_marks").mark, []
+        with simulate() as device, engine_for(make_config(2, {"overlap_comm": overlap}, ROOMY)) as engine:
+            block = engine.module.blocks[1]
+            block.forward = lambda x: mark(type(block).forward(block, x), communicate)
+            step(engine, 4)
+        assert ordered == [is_ordered] * 4
 
 
 class TestExpertParallelism(DistributedTest):

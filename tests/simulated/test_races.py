@@ -6,11 +6,12 @@ import pytest
 import torch
 from harness import DistributedTest
 from harness.faults import coalescing, without_fence
-from harness.models import WIDTH, Block
+from harness.lifetimes import step
+from harness.models import WIDTH, Block, Experts
 from harness.race_cases import RACE_CASES
 from harness.scenarios import SCENARIOS, Routed, with_block
-from harness.training import LAYER, assert_same, make_config, on_any_rank, on_stock, train
-from harness.variants import FIXED, KEPT_STOCK, UNEVEN, cases, steps_for, variant
+from harness.training import LAYER, assert_same, engine_for, fixes_of, make_config, on_any_rank, on_stock, train
+from harness.variants import FIXED, FP32_SUMS, GRANULAR, KEPT_STOCK, OFFLOAD, UNEVEN, cases, steps_for, variant
 from simulator import RaceError, simulate
 
 
@@ -108,7 +109,46 @@ class TestStock(DistributedTest):
         with pytest.raises(RaceError, match="stage3.py"), simulate():
             train(on_stock(make_config(3)))
 
-    @pytest.mark.parametrize("name", ["all_reduce", "all_reduce_fetch"])
-    def test_zero3_engines_that_keep_those_gathers_are_fenced(self, name):
+
+class InDouble(Block):
+    def _apply(self, *_, **__):
+        return self  # the engine would cast it
+
+    def forward(self, x):
+        return super().forward(x.double()).float()
+
+
+with_a_double_block = with_block(lambda: Block._apply(InDouble(WIDTH, True), torch.Tensor.double))
+HPZ_OFFLOAD = {"zero_hpz_partition_size": 2, "offload_param": OFFLOAD, "offload_optimizer": OFFLOAD}
+STANDING_DOWN = {
+    "all_reduce": (variant(KEPT_STOCK, "all_reduce", 3)[0], None),
+    "all_reduce_fetch": (variant(KEPT_STOCK, "all_reduce_fetch", 3)[0], None),
+    "all_reduce_with_leaves": (make_config(3, {"reduce_scatter": False}), {"leaves": [2, 3]}),
+    "all_reduce_granular": (make_config(3, {"reduce_scatter": False, **GRANULAR}), None),
+    "all_reduce_offload": (make_config(3, {"reduce_scatter": False, "offload_optimizer": OFFLOAD}), None),
+    "hpz_with_parameter_offload": (make_config(3, HPZ_OFFLOAD), None),
+    "muon": (make_config(3, {"reduce_scatter": False}, **FIXED["muon"][1]), None),
+    "wide_sums": (make_config(1, **FP32_SUMS), None),
+    "experts_not_contiguous": (make_config(1, {"contiguous_gradients": False}), Experts),
+    "several_dtypes": (make_config(2), with_a_double_block),
+}
+ONE_RANK = {"plain": {}, "granular": GRANULAR, "offload": {"offload_param": OFFLOAD, "offload_optimizer": OFFLOAD}}
+
+
+class TestWhereAFixStandsDown(DistributedTest):
+    device = "cpu"
+
+    @pytest.mark.parametrize("name", STANDING_DOWN)
+    def test_no_race_on_stocks_paths(self, name):
+        with simulate(), engine_for(*STANDING_DOWN[name]) as engine:
+            assert not fixes_of(engine) and step(engine, 6).isfinite()
+
+
+class TestOneRank(DistributedTest):
+    device = "cpu"
+    world_size = 1
+
+    @pytest.mark.parametrize("name", ONE_RANK)
+    def test_no_race_on_stocks_paths(self, name):
         with simulate():
-            train(variant(KEPT_STOCK, name, 3)[0], expect_fix=False)
+            train(make_config(3, ONE_RANK[name]), steps=3, expect_fix=False)

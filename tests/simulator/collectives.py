@@ -43,6 +43,9 @@ class Work:
         self._operation = operation
         self._tensors = tensors
 
+    def is_completed(self):
+        return True  # the host is about to wait for it anyway
+
     def wait(self):
         self._timeline.current.follow(self._operation.clock)
         self._tensors = None

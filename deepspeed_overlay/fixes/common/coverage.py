@@ -89,7 +89,6 @@ def _to_event_release(engine: Any) -> dict[str, object]:
         "quantized weights": zero.zero_quantized_weights or zero.zero_quantized_nontrainable_weights,
         "quantized gradients": zero.zero_quantized_gradients,
         "stage3_use_all_reduce_for_fetch_params": zero.use_all_reduce_for_fetch_params,
-        "stage3_module_granularity_threshold": getattr(zero, "module_granularity_threshold", 0) > 0,
         "reduce_scatter=false": trains and not zero.reduce_scatter,
         "expert parallelism": _has_auto_ep(engine),
     }

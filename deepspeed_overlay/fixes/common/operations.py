@@ -27,12 +27,15 @@ def make_plain(param: Any) -> None:
     param.__class__ = torch.nn.Parameter
 
 
+def name_of_operation(func: Any) -> str | None:
+    """Of the function, or of the property that it reads. A property that is written in Python counts as ``data``."""
+    name = getattr(func, "__name__", None)
+    return getattr(func.__self__, "__name__", "data") if name == "__get__" else name
+
+
 def operands_touched(func: Any, args: Any, kwargs: Any) -> list[Any]:
     """Those of an operation given to ``__torch_function__`` that it may read or write, or make a way to."""
-    name = getattr(func, "__name__", None)
-    if name == "__get__":
-        touches_own = getattr(func.__self__, "__name__", "data") in _PROPERTIES_THAT_TOUCH  # Python's have no name
-    else:
-        touches_own = name not in _METHODS_THAT_DONT
+    name, is_property = name_of_operation(func), getattr(func, "__name__", None) == "__get__"
+    touches_own = name in _PROPERTIES_THAT_TOUCH if is_property else name not in _METHODS_THAT_DONT
     others = args if touches_own else args[1:]
     return leaves_of((others, kwargs)) if others or kwargs else []

@@ -6,7 +6,7 @@
 Note [Roll of a stall]
     Each process has a thread that counts its micro-batches and collectives now and then. A rank that has made none for
     a minute posts a question in the rendezvous store, unless another has. A rank looks for one only while it finishes
-    no micro-batch, so a job that trains makes no use of the store. If all answer that they are between the same two
+    no micro-batch, which keeps the load on the store low. If all answer that they are between the same two
     passes and collectives, none is waiting, and there is nothing to report.
 """
 
@@ -31,8 +31,8 @@ from .settings import BLOCK
 from .torch_private import count_collectives
 
 STALL_SECONDS = 60.0
-_LOOKS = 12  # in that time
-_LOOKS_TO_ANSWER = 2
+_LOOKS = 60  # in that time
+_LOOKS_TO_ANSWER = 10
 _QUESTION = f"{BLOCK}/stall"
 _BETWEEN = "between passes"
 _ADVICE = (
@@ -50,8 +50,13 @@ class Activity(NamedTuple):
     params: Sequence[Any] = ()  # which tell the module, if that isn't known
 
 
-def watch_for_stalls(engine: Any, activity: Callable[[], Activity | None]) -> None:
-    """``activity`` is a method, which another thread calls. It gives None between passes."""
+def watch_for_stalls(
+    engine: Any, activity: Callable[[], Activity | None], at_standstill: Callable[[], object] | None = None
+) -> None:
+    """Both are methods, which another thread calls.
+
+    ``activity`` gives None between passes. ``at_standstill`` is called each second in which no collective begins.
+    """
     global _watch
     if (store := rendezvous_store()) is None:
         return
@@ -59,6 +64,8 @@ def watch_for_stalls(engine: Any, activity: Callable[[], Activity | None]) -> No
         store.set(_QUESTION, "")  # an earlier attempt at the job may have left one
         _watch = _Watch()
     _watch.engines[engine] = weakref.WeakMethod(activity)
+    if at_standstill is not None:
+        _watch.at_standstill[engine] = weakref.WeakMethod(at_standstill)
     if _watch.ident is None:
         _watch.start()
 
@@ -77,6 +84,7 @@ class _Watch(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name=f"{BLOCK} stall watch", daemon=True)
         self.engines: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.at_standstill: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.stopped = threading.Event()
         self._device = get_accelerator().current_device()
         self._asked = self._answered = ""
@@ -97,7 +105,11 @@ class _Watch(threading.Thread):
             return
         steps = sum(engine.micro_steps for engine in self.engines)
         idle, collectives = self._unchanged_for("steps", steps), count_collectives()
-        is_stuck = self._unchanged_for("collectives", (steps, collectives)) >= STALL_SECONDS
+        standstill = self._unchanged_for("collectives", (steps, collectives))
+        for method in list(self.at_standstill.values()) if standstill else ():
+            if (call := method()) is not None:
+                call()
+        is_stuck = standstill >= STALL_SECONDS
         self._has_been_heard &= is_stuck
         if self._asked and not is_stuck:
             self._withdraw(store)

@@ -72,15 +72,22 @@ def default_store() -> Any:
     return distributed_c10d._get_default_store()
 
 
+@torch.compiler.disable
+def collectives_by_group() -> dict[str, int]:
+    """How many collectives this rank has begun in each process group that has the default group's backend.
+
+    The keys are the groups' names, which are the same on every rank. Nothing public sees another library's calls.
+    """
+    groups: dict[Any, Any] = dict(distributed_c10d._world.pg_map) if has_real_peers() else {}
+    return {
+        group.group_name: group._get_sequence_number_for_group()
+        for group, (backend, _) in groups.items()
+        if backend in groups[group_or_world()][0]  # which may name one for each device
+    }
+
+
 def count_collectives() -> int:
-    """That this rank has made, in any process group. Nothing public sees a call that another library makes."""
-    groups: Any = distributed_c10d._world.pg_map if has_real_peers() else ()
-    return sum(group._get_sequence_number_for_group() for group in groups)
-
-
-def count_collectives_in(group: Any) -> list[int]:
-    """As ``count_collectives``, in the world and in ``group``. Ranks that are in step there have the same counts."""
-    return [group_or_world(one)._get_sequence_number_for_group() for one in (None, group)]
+    return sum(collectives_by_group().values())
 
 
 def count_views(tensor: torch.Tensor) -> int:
@@ -137,12 +144,27 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def backward_hook_tables(model: Any) -> Iterator[Any]:
-    """Each maps the ids of handles to hooks, or is None."""
+    """Each maps the ids of handles to hooks, or is None. Listing them makes and removes some hooks."""
     return itertools.chain(
         (every_module._global_backward_hooks, every_module._global_backward_pre_hooks),
         *((module._backward_hooks, module._backward_pre_hooks) for module in model.modules()),
         *((param._backward_hooks, param._post_accumulate_grad_hooks) for param in model.parameters()),
+        itertools.chain.from_iterable(map(_accumulate_grad_hook_tables, model.parameters())),
     )
+
+
+def _accumulate_grad_hook_tables(param: Any) -> Iterator[Any]:
+    """A node's hooks share one table, which only the handle of a further hook leads to."""
+    if param.requires_grad:
+        with torch.enable_grad(), without_subclasses():
+            node = torch.autograd.graph.get_gradient_edge(param).node
+        for handle in (node.register_prehook(_do_nothing), node.register_hook(_do_nothing)):
+            handle.remove()
+            yield handle.hooks_dict_ref()
+
+
+def _do_nothing(*_: Any) -> None:
+    pass
 
 
 def has_backward_hooks(module: Any) -> bool:

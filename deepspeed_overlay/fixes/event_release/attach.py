@@ -54,10 +54,10 @@ def attach_gather_schedule(engine: Any, optimizer: Any, more_obstacles: Obstacle
         terms = {"coalesced": gatherer.coalesces, "has_memory_budget": budget is not None}
         state_terms(engine, "event_release", **vars(limits), **terms)
         consensus = Consensus(max((p.ds_process_group for p in params), key=dist.get_world_size), gatherer.stream)
-        gradients = _attach_gradient_release(engine, optimizer, limits, consensus) if trains else None
+        gradients = _attach_gradient_release(engine, optimizer, limits) if trains else None
         schedule = GatherSchedule(offload.module, limits, gatherer, consensus, gradients, budget_bytes)
         coordinator.module_hooks = ModuleHooks(offload.module, schedule, gradients)
-        watch_for_stalls(engine, coordinator.module_hooks.activity)
+        watch_for_stalls(engine, coordinator.module_hooks.activity, schedule.convoy.rounds.meetings.deadlocks.look)
         coordinator.fences_shard_writes = False  # the schedule orders its own gathers
         for handle in (*offload.forward_hooks, *offload.backward_hooks):
             handle.remove()
@@ -69,6 +69,8 @@ def attach_gather_schedule(engine: Any, optimizer: Any, more_obstacles: Obstacle
             watch_first_steps(engine, list(_remedies(engine, budget_bytes)))
     else:
         coordinator.fences_shard_writes = engine._config.zero_overlay.event_release
+        if coordinator.fences_shard_writes:  # this shortcut lets a gather refill memory that compute still reads
+            coordinator.fast_sharding_for_leaf_module = False
 
 
 def begin_zero3_forward(engine: Any) -> None:
@@ -86,15 +88,13 @@ def _remedies(engine: Any, budget_bytes: int | None) -> Iterator[Remedy]:
         yield Remedy(Cause.GRADIENTS, '"overlap_comm": true')
 
 
-def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits, consensus: Consensus) -> GradientRelease:
+def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits) -> GradientRelease:
     """Goes with the gather schedule: each lets the host run ahead, which the other's stock form can't bound."""
     upstream_state.take_over_gradients(optimizer)
     budget = engine._config.zero_overlay.reduce_budget
-    hooks = HookWatch(engine, optimizer, consensus)
-    hooks.learn(())  # the ranks tell as a backward opens, so none needs to poll
     gradients = optimizer.gradient_release = GradientRelease(
         optimizer,
-        hooks,
+        HookWatch(engine, optimizer),
         limits.prefetch_bytes if budget is None else budget,
         limits.outlier_bytes,
         limits.group_bytes,
@@ -102,7 +102,6 @@ def _attach_gradient_release(engine: Any, optimizer: Any, limits: Limits, consen
     state_terms(engine, "its gradients", reduce_bucket_size=optimizer.reduce_bucket_size)
     if engine.zero_overlap_comm() and optimizer.reduce_and_partition_stream is not None:
         optimizer.reduce_and_partition_stream = communication_stream()
-        gradients.overlaps = True
     return gradients
 
 

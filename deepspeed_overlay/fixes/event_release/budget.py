@@ -36,7 +36,6 @@ def bytes_allowed(budget: int | Share) -> int:
 class MemoryBudget:
     def __init__(self, nbytes: int, consensus: Consensus, parked_bytes: Callable[[], int], trains: bool) -> None:
         self.nbytes = nbytes
-        self.unspent_bytes = 0  # the room that every rank has left with all weights kept, if no other engine wants it
         self._consensus = consensus
         self._parked_bytes = parked_bytes
         self._steps_to_go = _STEPS_TO_MEASURE * trains
@@ -68,7 +67,7 @@ class MemoryBudget:
         lean = max(budget._lean for budget in _budgets)
         room = self.nbytes - lean - sum(budget._kept_bytes for budget in _budgets if budget is not self)
         is_known = lean and not any(budget._steps_to_go for budget in _budgets)
-        room, spare, is_alone = self._consensus.least([room * bool(is_known), self.nbytes - lean, len(_budgets) == 1])
+        room, spare = self._consensus.least([room * bool(is_known), self.nbytes - lean])
         if spare < 0 and not self._warned and dist.get_rank() == 0:
             self._warned = True
             logger.warning(
@@ -80,8 +79,6 @@ class MemoryBudget:
             if (with_it := self._kept_bytes + gathered_bytes(param)) <= _USED_SHARE * room:
                 kept.add(param.ds_id)
                 self._kept_bytes = with_it
-        keeps_all = is_alone and len(kept) == len(candidates)
-        self.unspent_bytes = max(0, int(_USED_SHARE * room) - self._kept_bytes) if keeps_all else 0
         return kept
 
 

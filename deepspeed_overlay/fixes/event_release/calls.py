@@ -23,7 +23,6 @@ from deepspeed.utils import z3_leaf_module
 from ..common import torch_private
 from ..common.backward_marks import mark
 from ..common.streams import current_stream
-from .forward_edits import Before
 from .groups import Group
 from .itinerary import Kind
 from .lean_linear import call_back_from_linear, is_plain_linear
@@ -40,7 +39,7 @@ class Call:
 
     __slots__ = (
         *("_hooks", "group", "params", "user", "recompute", "first_node", "inputs", "inputs_left"),
-        *("befores", "linear", "ended", "backward", "stream"),
+        *("linear", "ended", "backward", "stream"),
     )
 
     def __init__(self, hooks: "ModuleHooks", module: Any, group: Group | None) -> None:
@@ -52,7 +51,6 @@ class Call:
         self.recompute = torch_private.in_backward()
         self.first_node = torch_private.next_node_number()
         self.inputs = self.inputs_left = 0
-        self.befores: list[Before] = []
         self.ended = 0  # on the scale of ``user``, which falls
         self.backward = -1  # the id of the one that it is open in
         self.stream = current_stream()  # that its weights were claimed on

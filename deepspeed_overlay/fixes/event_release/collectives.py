@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """ZeRO-3's collectives, without the wrappers that have nothing to do. On short sequences ZeRO-3 waits for the host."""
 
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ from deepspeed.utils.torch import required_torch_version
 
 from ..common.c10d import all_gather_coalesced, group_or_world, is_gloo, reduce_scatter_coalesced
 from ..common.engine_log import announce
+
+_REFUSAL = re.compile("does not support|not (yet )?(supported|implemented)", re.IGNORECASE)
 
 _coalesces: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
@@ -70,6 +73,8 @@ def _backend_coalesces(group: Any, like: torch.Tensor) -> bool:
             all_gather_coalesced([like.new_empty(dist.get_world_size(group))], [like.new_zeros(1)], group)
             _coalesces[group] = True
         except RuntimeError as error:
+            if not _REFUSAL.search(str(error)):  # the other ranks have made the call, so this rank still owes it
+                raise
             announce(f"ZeRO-3 gains less, because it must gather weight by weight ({error})")
             _coalesces[group] = False
     return _coalesces[group]

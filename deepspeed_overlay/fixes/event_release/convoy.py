@@ -11,7 +11,11 @@ Note [One order of calls]
       same, and for a gradient that it lacks it gives zeros. If it has a weight already, it drops the new copy.
     - A rank that needs something else strays. It first makes all the calls that are left, and then asks for what it
       needs. See Note [Rounds]. The others find that out as the leg closes, and all add its trace to the itinerary.
-    - Between legs no rank sends anything without a meeting or a muster.
+    - Between legs no rank sends anything without a meeting.
+
+Note [Small models]
+    Stock leaves a model that fits its reuse distance gathered from a forward until the backward. Further forwards then
+    make no collective, so scripts make them on one rank alone. We keep such a model just as long.
 
 Note [Silent calls]
     A call that finds its weights gathered opens no leg, and leaves them so. Stock makes no collective there either, so
@@ -29,9 +33,9 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..common.consensus import Consensus, new_name
-from ..common.streams import Stream
-from ..common.torch_private import OutOfMemoryError, in_backward
+from ..common.consensus import Consensus
+from ..common.streams import Stream, current_stream
+from ..common.torch_private import OutOfMemoryError, count_collectives, in_backward
 from .follower import Follower, Rider
 from .gather import gathered_bytes
 from .holdings import Holdings
@@ -56,7 +60,9 @@ class Convoy:
         self.is_uneven = False  # whether ranks have ever run different modules
         self.has_learned = False  # until the schedule resets it
         self._consensus = consensus
-        self._most_stray_bytes = limits.outlier_bytes
+        self._limits = limits
+        self._model_communicates = False  # whether a leg has had collectives other than ours
+        self._small_model: frozenset[int] = frozenset()  # the weights that its forward uses, if they are few
         self._begins_pass = False
         self._backwards = 0  # since the last forward
         self._stock_keeps: set[int] | None = None  # in a pass that goes in rounds from its start
@@ -70,11 +76,12 @@ class Convoy:
         self._trace: list[Visit] = []
         self._strayed = self._hooked = False
         self._stray_bytes = 0
+        self._collectives: int | None = None  # that this rank had begun when its last request was served
 
     @property
-    def position(self) -> tuple[int, int | None]:
-        """Where this rank stands among its collectives."""
-        return self.rounds.meetings.sent, self._follower.cursor if self._follower and self.on_plan else None
+    def keeps_model(self) -> bool:
+        """See Note [Small models]."""
+        return bool(self._small_model)
 
     @property
     def is_joint(self) -> bool:
@@ -91,11 +98,11 @@ class Convoy:
         self._holdings = Holdings.of(params, self.rounds.states)
         frozen = frozenset([ds_id for ds_id, param in params.items() if not param.requires_grad])
         word = word._replace(holdings=digest(self._holdings), frozen=digest(frozen), begins_pass=self._begins_pass)
-        self._minutes, self._joint, self._follower = self.rounds.open(word._replace(name=new_name())), None, None
+        self._minutes, self._joint, self._follower = self.rounds.open(word), None, None
         if self._minutes is None:
+            self._begins_pass &= word.place != Place.FORWARD  # the other ranks are still in theirs
             return None
         most = self._minutes.most
-        self._consensus.begin_round(most.name)
         if word.place != Place.BACKWARD or most.begins_pass:
             self._backwards = 0
         if word.place != Place.STEP:
@@ -103,6 +110,8 @@ class Convoy:
             if word.place == Place.BACKWARD:
                 leg = Leg(word.place, (self._backwards, most.frozen, most.accumulates, most.hooked))
                 self._backwards += 1
+                used = {param.ds_id: param.ds_numel for param in self.route.forward_weights() or params.values()}
+                self._small_model = frozenset(used if self._limits.stock_keeps_all(sum(used.values())) else ())
             if most.begins_pass:
                 self._begins_pass, self._stock_keeps = False, None
             self._joint = leg, self.route.enter(leg, bool(most.begins_pass))
@@ -117,10 +126,10 @@ class Convoy:
         """Opens the leg that this rank has met the others for."""
         params, gradients = self.rounds.params, self.rounds.gradients
         self.place = self._unclosed = place
-        self._trace, self._strayed, self._stray_bytes = [], False, 0
+        self._trace, self._strayed, self._stray_bytes, self._collectives = [], False, 0, None
         self._hooked = gradients is not None and gradients.hooks.on
         if self._joint is None or self._minutes is None:  # Note [Silent calls]
-            self.stays = set(params.gathered())
+            self.stays = self._kept_for_backward().union(params.gathered())
             return
         holdings, (least, most) = self._holdings, self._minutes
         if holdings_changed:
@@ -129,12 +138,12 @@ class Convoy:
             holdings = holdings.of_all_ranks(self._consensus)
         self.rounds.outbox.cut = holdings.cut
         if self._stock_keeps is None and not self._joint[1].itinerary.is_erratic:
+            holdings = holdings._replace(pinned=holdings.pinned.union(self._kept_for_backward()))
             self._follower = Follower(self._joint[1], holdings, least, self.rounds, self.rider)
             self.on_plan, self.stays = True, self._follower.stays
         else:
-            self._strayed, self.stays = True, {ds_id for ds_id, param in params.items() if param.ds_persist}
-        if self.rounds.tail is not None:
-            self.rounds.tail.begin_leg(self._joint[1].launches if least.may_hold_back and not most.hooked else None)
+            self._strayed, self.stays = True, self._kept_for_backward()
+            self.stays.update(ds_id for ds_id, param in params.items() if param.ds_persist)
 
     def visit(self, kind: Kind, params: Sequence[Any], stream: Stream) -> None:
         """Prefetches ``params`` if this rank lacks them, and whatever the plan has next."""
@@ -157,18 +166,37 @@ class Convoy:
             if self._follower is not None and not self._follower.has_slots(param.ds_id, gradients.count_ready(param)):
                 self._strayed = True
                 self._stray_bytes += gathered_bytes(param)
-        if self._stray_bytes > self._most_stray_bytes:  # a few can wait for the end
+        if self._stray_bytes > self._limits.outlier_bytes:  # a few can wait for the end
             self._stray()
         if self._follower is not None:
             self._follower.reduce(only_if_ready=True)
         elif due := gradients.worth_sending():
             self._ask(gradients=due)
 
+    def serve_read(self, ds_id: int) -> int | None:
+        """Has all ranks gather a weight that the script reads here. Returns a rank that can't, if there is one."""
+        if (self.place is None or self._model_communicates) and (blocked := self.find_blocked_rank()) is not None:
+            return blocked
+        if self.place is None:
+            self.rounds.ask(Word(Place.CALL, works=1), reads=[ds_id])
+        else:
+            self._stray()
+            self._ask(reads=[ds_id])
+        return None
+
+    def find_blocked_rank(self) -> int | None:
+        """Waits until the other ranks can join a meeting that they don't expect, or one is known to be unable to."""
+        if self.place is None:
+            self.close()  # a leg that has raised
+        self.rounds.outbox.send(current_stream())  # Note [Owed calls]
+        return self.rounds.meetings.deadlocks.wait_until_expected()
+
     def reuse(self, param: Any) -> Reuse:
-        """By the plan, where this rank is in it or has left off."""
-        if self._stock_keeps is not None:
-            return Reuse.ON_STOCK if param.ds_id in self._stock_keeps and not in_backward() else Reuse.NONE
-        return Reuse.NONE if self._follower is None else self._follower.reuse(param.ds_id)
+        """By the plan, where this rank is in it or has left off. Off the plan, any reuse counts as stock's."""
+        if self._follower is not None:
+            return self._follower.reuse(param.ds_id)
+        kept = self.route.reused() if self._stock_keeps is None else self._stock_keeps
+        return Reuse.ON_STOCK if param.ds_id in kept and not in_backward() else Reuse.NONE
 
     def abandon(self) -> None:
         """The leg has raised. This rank may be alone in going on, so it closes the leg only when it opens another."""
@@ -190,6 +218,8 @@ class Convoy:
         if (place := self._unclosed) is None:
             return
         was_abandoned, self.place, self._unclosed = self.place is None, place, None
+        if not was_abandoned:
+            self._note_other_collectives()
         try:
             least, most = self.rounds.close(self._finish(place, was_abandoned))
         except OutOfMemoryError:  # the others are still waiting for this rank to close it
@@ -235,12 +265,21 @@ class Convoy:
     def _stray(self) -> None:
         if self._follower is not None:
             self._follower.finish()
-            self._follower, self.on_plan, self._strayed, self.stays = None, False, True, set()
+            self._follower, self.on_plan, self._strayed, self.stays = None, False, True, self._kept_for_backward()
             self.rider.leave_plan()
 
-    def _ask(self, weights: Sequence[int] = (), gradients: Sequence[int] = ()) -> None:
+    def _kept_for_backward(self) -> set[int]:
+        return set(self._small_model if self.place == Place.FORWARD else ())
+
+    def _ask(self, weights: Sequence[int] = (), gradients: Sequence[int] = (), reads: Sequence[int] = ()) -> None:
         assert self.place is not None
-        self.rounds.ask(Word(self.place, works=1), weights, gradients)
+        self._note_other_collectives()
+        self.rounds.ask(Word(self.place, works=1), weights, gradients, reads)
+        self._collectives = count_collectives()
+
+    def _note_other_collectives(self) -> None:
+        """Off the plan, as in the first pass, any collective since the last request is the model's own."""
+        self._model_communicates |= self._collectives is not None and self._collectives != count_collectives()
 
     def _note(self, *visits: Visit) -> None:
         if len(self._trace) < _LONGEST_TRACE:

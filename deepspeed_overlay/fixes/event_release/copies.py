@@ -11,30 +11,28 @@ Note [Recomputed weights]
 Note [What stock keeps]
     Stock leaves a weight gathered if its next use is within the reuse distance, and scripts have come to rely on that.
     An evaluation makes no collective after its first pass, so the ranks need not keep in step, and we keep the same
-    weights then. In training we release them, unless the script turns out to read or edit one meanwhile.
+    weights then. In training we release them, unless the script reads or edits one meanwhile, or the model is
+    small. See Note [Reads and edits] and Note [Small models].
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from torch.nn import Parameter
-
 from ..common.consensus import Consensus
-from ..common.streams import Stream, current_stream, labelled
-from ..common.torch_private import in_backward
+from ..common.streams import Stream, labelled
 from .convoy import Convoy
 from .gather import gathered_bytes
 from .meetings import digest
 from .plan import Limits, Reuse
-from .released_reads import EarlyReads
-from .weight_states import State
+from .watched_weights import EditWatch, ReadWatch
+from .weight_states import State, unpark
 
 
 class Copies:
-    def __init__(self, convoy: Convoy, consensus: Consensus, limits: Limits, reads: EarlyReads) -> None:
+    def __init__(self, convoy: Convoy, consensus: Consensus, limits: Limits, reads: ReadWatch) -> None:
         self.evaluating = False  # Note [What stock keeps]
-        self.as_stock: set[int] = set()  # the weights that all ranks keep as stock does
-        self.unwanted: set[int] = set()  # those in use when the last leg closed, which other ranks lack
+        self.edits = EditWatch()
+        self.unwanted: set[int] = set()  # the weights in use when the last leg closed, which other ranks lack
         self.passed_by: set[int] = set()  # those that this rank may have only because others have run their modules
         self._convoy = convoy
         self._weights = convoy.rounds.states
@@ -57,27 +55,12 @@ class Copies:
     def claim(self, params: Sequence[Any], user: int | None, stream: Stream) -> None:
         """Makes them readable on ``stream``, until ``user`` releases them. This rank has them all."""
         for param in params:
+            arrived = self._weights.claim(param, stream)
             if user is not None:
                 param.ds_active_sub_modules.add(user)
-            if type(param) is not Parameter:
-                self._reads.unwatch(param)
-            arrived = self._weights.claim(param, stream)
+                self.edits.begin(param)
             if arrived and gathered_bytes(param) > self._limits.outlier_bytes:
                 self._make_room_for_its_gradient()
-
-    def gather_together(self, params: list[Any]) -> None:
-        """Every rank is here for these, and keeps them."""
-        if params:
-            self._convoy.rounds.outbox.add_gather([param.ds_id for param in params])
-            self._convoy.rounds.outbox.send(current_stream())
-            self.keep(params)
-
-    def keep(self, params: Sequence[Any]) -> None:
-        """Claims them for no module."""
-        self.claim(params, None, current_stream())
-        for param in params:
-            if not param.ds_active_sub_modules:
-                self._weights.keep(param)
 
     @labelled("release_weight")
     def release(self, params: Iterable[Any], user: int | None, recompute: bool = False) -> None:
@@ -88,37 +71,33 @@ class Copies:
             param.ds_active_sub_modules.discard(user)
             if param.ds_active_sub_modules:
                 continue
+            self.edits.end(param)
             if self._recomputed and not recompute:
                 self._recomputed.discard(param.ds_id)
             stays = param.ds_id in convoy.stays if is_open else param.ds_id not in self.unwanted
             if (recompute and self._keeps_recomputed(param, stays)) or stays:
                 self._weights.keep(param)
                 continue
-            on_stock = convoy.reuse(param) is Reuse.ON_STOCK
-            if on_stock and param.ds_id in self.as_stock:
+            reuse = convoy.reuse(param)
+            on_stock = reuse is Reuse.ON_STOCK or (reuse is Reuse.IN_STOCKS_PREFETCH and not self.evaluating)
+            if on_stock and self._script_needs(param):
                 self._weights.keep(param)
-            elif self._weights.release(param) and on_stock and user is not None:
+            elif self._release(param) and on_stock and user is not None:
                 self._reads.watch(param)
-
-    def releases_early(self, param: Any) -> bool:
-        """Whether stock would keep ``param`` at this point, and we wouldn't."""
-        on_stock = self._convoy.place is not None and self._convoy.reuse(param) is Reuse.ON_STOCK
-        return on_stock and param.ds_id not in self.as_stock
-
-    def parks(self, param: Any) -> bool:
-        return param.ds_id in self._weights.parks
 
     def begin_backward(self) -> None:
         """What looked like an evaluation has a backward after all."""
         self.evaluating = False
         self._reconsider_kept()
 
-    def release_idle(self) -> None:
+    def release_idle(self, spares_kept: bool = False) -> None:
         """Hand back every weight that no module is using, but for those that an evaluation keeps."""
         self._reads.clear()
         self._weights.discard_prefetched()
-        for param in () if self.evaluating else self._weights.having(State.KEPT):
-            self._weights.release(param)
+        if not (self.evaluating or spares_kept):
+            for param in self._weights.having(State.KEPT):
+                self._release(param)
+            self.edits.edited.clear()
         self._recomputing, self._recomputed = False, set()
 
     def release_all(self) -> None:
@@ -151,21 +130,33 @@ class Copies:
         if not consensus.differs(digest(gathered)):
             return
         returned = consensus.union([ds_id for ds_id in gathered if rounds.params[ds_id].is_external_param])
-        kept = [ds_id for ds_id in gathered if ds_id in self.as_stock or rounds.params[ds_id].ds_persist]
+        kept = [ds_id for ds_id in gathered if self._script_needs(param := rounds.params[ds_id]) or param.ds_persist]
         lasting, everywhere = returned | consensus.union(kept), consensus.intersection(gathered)
         for ds_id in returned:
             rounds.params[ds_id].is_external_param = True
-        self.gather_together([rounds.params[ds_id] for ds_id in sorted(lasting - everywhere)])
+        rounds.gather_and_keep([rounds.params[ds_id] for ds_id in sorted(lasting - everywhere)])
         self.unwanted = set(gathered - everywhere - lasting)
         self.release([rounds.params[ds_id] for ds_id in self.unwanted], None)
 
-    def _reconsider_kept(self, sparing: Iterable[int] = ()) -> None:
+    def _reconsider_kept(self, sparing: Collection[int] = ()) -> None:
         """Stock wouldn't, even if the pass has left its trace."""
-        convoy, spared = self._convoy, self.as_stock.union(sparing)
-        for param in () if self.evaluating else self._weights.having(State.KEPT):
+        convoy = self._convoy
+        for param in () if self.evaluating or convoy.keeps_model else self._weights.having(State.KEPT):
             stays = convoy.reuse(param) is Reuse.PLANNED if convoy.place is None else param.ds_id in convoy.stays
-            if not (stays or param.ds_id in spared or param.ds_active_sub_modules) and self._weights.release(param):
+            is_needed = stays or param.ds_id in sparing or param.ds_active_sub_modules or self._script_needs(param)
+            if not is_needed and self._release(param):
                 self._reads.watch(param)
+
+    def _script_needs(self, param: Any) -> bool:
+        """Whether ``param`` must stay for as long as stock keeps it."""
+        return param.ds_id in self._convoy.rounds.read_by_script or param.ds_id in self.edits.edited
+
+    def _release(self, param: Any) -> bool:
+        """Returns whether it went. Stock drops an edit with the copy, so a memory budget must not keep that."""
+        has_gone = self._weights.release(param)
+        if param.ds_id in self.edits.edited:
+            unpark([param])
+        return has_gone
 
     def _keeps_recomputed(self, param: Any, stays: bool) -> bool:
         if not param.requires_grad:
@@ -176,6 +167,6 @@ class Copies:
         return not self._convoy.on_plan and self._recomputed_numel < allowed
 
     def _make_room_for_its_gradient(self) -> None:
-        """That is about to set the peak. In a forward, what was held back has room of its own."""
-        if self._gradients is not None and (self._convoy.rounds.tail is None or in_backward()):
+        """That is about to set the peak."""
+        if self._gradients is not None:
             self._gradients.drain()

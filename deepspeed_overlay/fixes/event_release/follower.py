@@ -20,8 +20,6 @@ from .route import Course
 class Rider(Protocol):
     """Decides what becomes of this rank's copies."""
 
-    as_stock: set[int]
-
     def pass_by(self, params: list[Any], stream: Stream) -> None: ...
 
     def leave_plan(self) -> None: ...
@@ -71,9 +69,8 @@ class Follower:
                     return
                 self.has_skipped = True
             self._launched += 1
-            if (tail := self._rounds.tail) is None or not tail.hold_back(launch):
-                self._rounds.outbox.add_reduction(launch)
-                self._rounds.outbox.send(current_stream())
+            self._rounds.outbox.add_reduction(launch)
+            self._rounds.outbox.send(current_stream())
 
     def finish(self) -> None:
         self._skip_to(len(self._course.itinerary.steps), current_stream())
@@ -123,8 +120,6 @@ class Follower:
         self.reduce(only_if_ready=False)
         visit, step = itinerary.steps[self.cursor].visit, first + self.cursor
         self.cursor += 1
-        if rounds.tail is not None and self.cursor == len(itinerary.steps):
-            rounds.tail.release()  # a forward's last step, such as an LM head, is near the peak
         needed = visit.ids
         if visit.kind == Kind.AFRESH:
             rounds.outbox.add_gather(needed, None if is_own else ())
@@ -149,7 +144,5 @@ class Follower:
 
     def _leaving(self, step: int) -> set[int]:
         fates = self._course.plan.fates[step]
-        leaving = set(fates[Reuse.NONE])
-        if not self._evaluating:
-            leaving |= set(fates[Reuse.ON_STOCK]) - self._rider.as_stock
-        return leaving - self._pinned
+        early = {*fates[Reuse.IN_STOCKS_PREFETCH], *(() if self._evaluating else fates[Reuse.ON_STOCK])}
+        return (early - self._rounds.read_by_script).union(fates[Reuse.NONE]) - self._pinned

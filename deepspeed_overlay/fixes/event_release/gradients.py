@@ -32,20 +32,18 @@ from ..common.streams import (
 from ..common.wait_clock import Cause, waits_for
 from .collectives import can_coalesce, reduce_scatter, reduce_scatter_each
 from .gradient_partition import GradientPartition
-from .launches import Launch, Packer, Parcel
+from .launches import Launch, Packer
 from .release_queue import ReleaseQueue
 
 
 class Carrier(Protocol):
     """Takes the gradients to the other ranks."""
 
-    def expect_gradients(self) -> object: ...
+    def expect_gradients(self) -> None: ...
 
     def offer(self, params: Sequence[Any]) -> None: ...
 
     def end_gradients(self) -> None: ...
-
-    def end_epilogue(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -60,8 +58,6 @@ class GradientRelease:
 
     def __init__(self, optimizer: Any, hooks: HookWatch, budget: int, block_bytes: int, group_bytes: int) -> None:
         self.hooks = hooks
-        self.overlaps = False  # whether the reductions have a stream of their own
-        self.outlasting: set[int] = set()  # the weights whose gradients will leave after this backward
         self.partition = GradientPartition(optimizer)
         self.optimizer = optimizer
         # A batch is copied, so it stays well under one block of the model.
@@ -75,15 +71,14 @@ class GradientRelease:
         self._ready: dict[int, list[_Gradient]] = {}  # by ds_id, the oldest first
         self._left_for_hooks: Counter[torch.dtype] = Counter()  # the elements that stock would have in each bucket
         self._has_sent_all = False
-        self.queue = ReleaseQueue(budget)
+        self._queue = ReleaseQueue(budget)
 
     def add(self, param: Any) -> None:
         """Take the gradient that the current stream has just produced."""
         if param.grad is not None and getattr(param, "ds_grad_is_ready", True):
-            if self.hooks.gradient_arrived(self.carrier.expect_gradients()):
+            self.carrier.expect_gradients()
+            if self.hooks.gradient_arrived():
                 self._leave_for_hooks(param)
-            elif param.ds_id in self.outlasting:
-                _own_its_memory(param.grad)
             if param.ds_id not in self.arrived:
                 self.arrived[param.ds_id] = _Gradient(param, set())
             self.arrived[param.ds_id].producers.add(current_stream())
@@ -110,14 +105,13 @@ class GradientRelease:
             stream.wait_stream(current_stream())  # DeepSpeed zeroes the sums that got nothing, and that may be all
 
     def drain(self) -> None:
-        self.queue.drain()
+        self._queue.drain()
 
     def finish(self) -> None:
         """Ends a backward."""
-        self.queue.drain()
+        self._queue.drain()
         self._left_for_hooks.clear()
         self._has_sent_all = False
-        self.carrier.end_epilogue()
 
     def abandon(self) -> None:
         """A backward may have raised. What it left in ``.grad`` stays there, for ``zero_grad`` or the next one."""
@@ -149,7 +143,8 @@ class GradientRelease:
             self._make_ready(sorted(other.ds_id for other in others if dtype_of(other) is comm_dtype))
             del self._left_for_hooks[comm_dtype]
         self._left_for_hooks[comm_dtype] += param.ds_numel
-        _own_its_memory(param.grad)
+        if torch_private.has_views(param.grad):  # it may be an activation's gradient too, and a hook may write to it
+            param.grad.data = param.grad.detach().clone()
 
     def _make_ready(self, ds_ids: list[int]) -> None:
         new = []
@@ -168,10 +163,6 @@ class GradientRelease:
         if new:
             self.carrier.offer(new)
 
-    def take(self, launch: Launch) -> Parcel:
-        producers: set[Stream] = set()
-        return Parcel(launch, [self._take(param, producers) for param in launch.params], producers)
-
     def _take(self, param: Any, producers: set[Stream]) -> torch.Tensor | None:
         """Its oldest gradient that is ready. Adds the streams that have written that to ``producers``."""
         tensor = None
@@ -189,12 +180,11 @@ class GradientRelease:
         return tensor
 
     @torch.no_grad()
-    def send(self, call: Launch | Parcel, on_launch: Callable[[], object]) -> None:
+    def send(self, launch: Launch, on_launch: Callable[[], object]) -> None:
         self.partition.restore()
-        parcel = call if isinstance(call, Parcel) else self.take(call)
-        optimizer, launch, producers = self.optimizer, parcel.launch, parcel.producers
-        params = launch.params
-        pairs = zip(params, parcel.gradients, strict=True)
+        optimizer, params = self.optimizer, launch.params
+        producers: set[Stream] = set()
+        pairs = [(param, self._take(param, producers)) for param in params]
         gradients = [_zeros_for(param, producers) if gradient is None else gradient for param, gradient in pairs]
         stream = optimizer.reduce_and_partition_stream
         if stream is not None:
@@ -216,17 +206,10 @@ class GradientRelease:
                     part if cast is None else cast[: len(part)].copy_(part)
                     for part, cast in zip(partitions, casts, strict=True)
                 ]
-                if parcel.begun is None or parcel.begun is upstream_state.sums_begun(optimizer):
-                    _add_to_sums(optimizer, params, partitions)
+                _add_to_sums(optimizer, params, partitions)
         finally:
             if stream is not None:
-                self.queue.push(gradients, frozenset(producers), record_event(stream))
-
-
-def _own_its_memory(gradient: torch.Tensor) -> None:
-    """It may be an activation's gradient too, and a hook or the script may write to either."""
-    if torch_private.has_views(gradient):
-        gradient.data = gradient.detach().clone()
+                self._queue.push(gradients, frozenset(producers), record_event(stream))
 
 
 def _zeros_for(param: Any, producers: set[Stream]) -> torch.Tensor:

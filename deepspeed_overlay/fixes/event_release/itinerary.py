@@ -12,13 +12,17 @@ Note [Retirement]
 Note [Erratic legs]
     Ranks that all take the same branch, but another in each pass, would pay for every branch. They go in rounds
     instead, which sends only what they use, until they repeat themselves.
+
+    Ranks that run their modules in another order in each pass would need ever more stops for each module. Once the
+    itinerary has twice as many as one order needs, it is thrown away. The ranks then go in rounds, until the itinerary
+    that they learn afresh has stopped growing.
 """
 
 import bisect
 import enum
 import heapq
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,6 +30,7 @@ RUNS_TO_A_REVIEW = 8
 _MOST_PATIENCE = 128
 _WASTEFUL_RUNS = 2  # in a row, that make a leg erratic
 _REPEATS = 3  # that end it
+_MOST_STOPS_PER_VISIT = 2
 
 
 class Kind(enum.IntEnum):
@@ -65,11 +70,13 @@ class Itinerary:
         self._unneeded: set[int] | None = None  # by this rank, in all of those
         self._wasteful_runs = self._repeats = 0
         self._last_needed: set[Stop] = set()
+        self._most_visits: Counter[tuple[int, tuple[int, ...]]] = Counter()  # of each kind, in any one trace
+        self._runs_to_settle = 0  # that must add no stop, after the itinerary was thrown away
 
     @property
     def is_erratic(self) -> bool:
         """See Note [Erratic legs]."""
-        return self._wasteful_runs >= _WASTEFUL_RUNS
+        return self._wasteful_runs >= _WASTEFUL_RUNS or self._runs_to_settle > 0
 
     def note_waste(self, is_wasteful: bool) -> None:
         """Whether all ranks have just skipped much the same, and much of it."""
@@ -81,9 +88,17 @@ class Itinerary:
         index = bisect.bisect_left(places, start)
         return places[index] if index < len(places) else None
 
-    def learn(self, traces: Iterable[Iterable[Visit]], of_all_ranks: bool) -> None:
+    def learn(self, traces: Sequence[Sequence[Visit]], of_all_ranks: bool) -> None:
         """Makes each trace a part of the order. What is left of the old one has likely gone, if that is all ranks'."""
+        known = len(self._stops)
         needed = {stop for trace in traces for stop in self._embed(trace)}
+        if self._runs_to_settle:
+            self._runs_to_settle = _REPEATS if len(self._stops) > known else self._runs_to_settle - 1
+        for trace in traces:
+            self._most_visits |= Counter((kind, ids) for kind, ids, _ in trace)
+        if len(self._stops) > _MOST_STOPS_PER_VISIT * self._most_visits.total():  # Note [Erratic legs]
+            self._stops, self._alike, self._runs_to_settle = [], defaultdict(list), _REPEATS
+            needed = set()
         self._repeats, self._last_needed = self._repeats + 1 if needed == self._last_needed else 0, needed
         has_settled = self.is_erratic and self._repeats >= _REPEATS
         if has_settled or not of_all_ranks:

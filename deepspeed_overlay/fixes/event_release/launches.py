@@ -10,11 +10,9 @@ until there are enough, and are copied into one message.
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-
-from ..common.streams import Stream
 
 _by_id = operator.attrgetter("ds_id")
 
@@ -30,20 +28,6 @@ class Launch:
     @property
     def ids(self) -> list[int]:
         return list(map(_by_id, self.params))
-
-    @property
-    def nbytes(self) -> int:
-        """Of the gradients as autograd gives them."""
-        return sum([param.ds_numel * param.dtype.itemsize for param in self.params])
-
-
-class Parcel(NamedTuple):
-    """A launch with this rank's gradients for it."""
-
-    launch: Launch
-    gradients: list[torch.Tensor | None]  # None for those that it lacks
-    producers: set[Stream]
-    begun: set[int] | None = None  # if it outlasts its backward: the record of sums that zero_grad() would replace
 
 
 @dataclass(frozen=True)

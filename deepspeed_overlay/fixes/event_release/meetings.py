@@ -7,13 +7,15 @@ Every meeting has the same size, so ranks that come to different ones still meet
 """
 
 import itertools
+import secrets
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from ..common.c10d import ranks_of
-from ..common.consensus import Consensus
+from ..common.consensus import Consensus, PendingExtremes
 from ..common.rank_check import listed, named
+from .deadlocks import DeadlockCheck
 from .route import Place
 
 
@@ -26,15 +28,14 @@ class Word(NamedTuple):
     works: int = 0  # it may yet ask for something in this leg
     request: int = 0  # a digest of what it asks for now
     holdings: int = 0  # and of what it has
+    name: int = 0  # random, and the greatest names this meeting
     # As a leg opens.
-    name: int = 0
     frozen: int = 0
     begins_pass: int = 0
     evaluates: int = 0
     accumulates: int = 0
     hooked: int = 0
     has_news: int = 0
-    may_hold_back: int = 0  # Note [Held back]
     slack: int = 0  # Note [Slack]
     # As it closes.
     strayed: int = 0
@@ -58,7 +59,8 @@ class Meetings:
     def __init__(self, model: Any, consensus: Consensus) -> None:
         self.sent = 0
         self.waits_at: int | None = None  # the place of the meeting that this rank is in, or that has failed
-        self._unread: Callable[[], tuple[list[int], list[int]]] | None = None
+        self.deadlocks = DeadlockCheck(consensus.group)
+        self._unread: PendingExtremes | None = None
         self._model = model
         self._consensus = consensus
 
@@ -68,22 +70,24 @@ class Meetings:
     def leave_word(self, word: Word) -> None:
         """Takes part in a meeting without waiting for it. The next ``hold`` gives its minutes, and holds none."""
         if self.waits_at is None:  # else the others may be gone
-            self._unread = self._consensus.begin_extremes(word._replace(sent=self.sent, has_left=1))
-            self.note_sent()
+            self._unread = self._launch(word._replace(has_left=1))
 
     def hold(self, word: Word) -> Minutes:
         self.waits_at, unread, self._unread = word.place, self._unread, None
-        if unread:
-            extremes = unread()
-        else:
-            extremes = self._consensus.extremes(word._replace(sent=self.sent))
-            self.note_sent()
-        least, most = (Word(*numbers) for numbers in extremes)
-        if least.place != most.place and most.place < Place.CALL:  # a call can be served from anywhere
+        pending = unread or self._launch(word)
+        if (blocked := self.deadlocks.wait_until(pending.is_done)) is not None:
+            raise RuntimeError(
+                f"ZeRO-3's ranks wait for each other. This rank needs them all {self._describe(word.place)}, and rank "
+                f"{blocked} has gone on to another collective. A call that gathers weights takes every rank, so give "
+                "each as many batches, or make the call inside `with deepspeed.zero.GatheredParameters(...):`."
+            )
+        least, most = (Word(*numbers) for numbers in pending.result())
+        self.deadlocks.after_all_reduce(most.name)
+        if (least.place, most.place) == (Place.BACKWARD, Place.STEP):  # any other pair of places can be served
             raise RuntimeError(
                 f"ZeRO-3's ranks have made different numbers of passes.\n  {self._whereabouts(word.place)}\n"
-                "Ranks may run different modules, but each must call the model, run backward and step as often as the "
-                "others. Give every rank as many batches. To skip a batch on one rank, multiply its loss by zero."
+                "Ranks may run different modules, but each must run backward and step as often as the others. Give "
+                "every rank as many batches. To skip a batch on one rank, multiply its loss by zero."
             )
         if least.sent != most.sent:
             raise RuntimeError(
@@ -92,6 +96,12 @@ class Meetings:
             )
         self.waits_at = None
         return Minutes(least, most)
+
+    def _launch(self, word: Word) -> PendingExtremes:
+        self.deadlocks.before_launch()
+        pending = self._consensus.begin_extremes(word._replace(sent=self.sent, name=1 + secrets.randbits(62)))
+        self.note_sent()
+        return pending
 
     def _whereabouts(self, place: int) -> str:
         ranks_at = defaultdict(list)

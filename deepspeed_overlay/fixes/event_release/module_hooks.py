@@ -24,7 +24,6 @@ from ..common.backward_marks import mark
 from ..common.hook_watch import discount_hooks
 from ..common.stall_watch import Activity
 from .calls import Call, mark_inputs, mark_outputs, new_user, params_of
-from .forward_edits import Before, ForwardEdits
 from .gradients import GradientRelease
 from .itinerary import Kind
 from .lean_linear import is_plain_linear
@@ -32,7 +31,6 @@ from .released_reads import explain
 from .route import Place
 from .saved_views import unpin_saved_views
 from .schedule import GatherSchedule
-from .sums_watch import unwatch_sums
 from .weight_states import is_gathered
 
 _plain_mark = functools.partial(mark, callback=None)
@@ -42,7 +40,6 @@ class _MemberCall(NamedTuple):
     module: Any
     reached: Callable[[], None] | None
     linear: bool
-    befores: list[Before]
 
 
 class ModuleHooks:
@@ -55,7 +52,6 @@ class ModuleHooks:
         self._in_forward: list[tuple[Any, Call]] = []
         self._innermost: Call | None = None  # the last of those
         self._in_members: list[_MemberCall] = []
-        self._edits = ForwardEdits(schedule)
         self._trains_in_eval_mode = False
         for param in model.parameters():
             param.ds_hooks = weakref.ref(self)  # a weight doesn't keep its engine
@@ -112,12 +108,6 @@ class ModuleHooks:
         self._end_calls_in_backward()
         self.schedule.forget_copies()
 
-    def destroy(self) -> None:
-        """A finalizer may call this, so it mustn't wait for other ranks."""
-        if self._gradients is not None and self.schedule.convoy.rounds.tail is not None:
-            unwatch_sums(self._gradients.optimizer)
-        self.release_all()
-
     def activity(self) -> Activity | None:
         """For the stall report, whose thread copies what may change."""
         convoy = self.schedule.convoy
@@ -167,7 +157,6 @@ class ModuleHooks:
         while self.in_backward:
             call, _ = self.in_backward.popitem()
             self.schedule.copies.release(call.params, call.user)
-        self._edits.end_pass()
 
     @torch.compiler.disable
     def begin_engine_forward(self, is_whole_step: bool) -> None:
@@ -178,7 +167,8 @@ class ModuleHooks:
         self._in_members.clear()
         if self._gradients is not None:
             self._gradients.hooks.begin_forward()
-            if is_whole_step and torch.is_grad_enabled():  # else a later micro-batch has it at the peak anyway
+            # With accumulation a later micro-batch has the partition at the peak anyway.
+            if is_whole_step and torch.is_grad_enabled() and not self.schedule.convoy.keeps_model:
                 self._gradients.partition.drop()
 
     def _before(self, module: Any, args: tuple[Any, ...]) -> Any:
@@ -198,9 +188,6 @@ class ModuleHooks:
         if call.params:
             is_plain = not call.recompute and (call.linear or type(module) is torch.nn.Embedding)
             self.schedule.acquire(call.params, call.user, Kind.RECOMPUTE if call.recompute else Kind.FORWARD, is_plain)
-            if _may_unpin(call.recompute):
-                call.befores = self._edits.before(module, params_of(module) if call.group else call.params)
-                call.befores += self._edits.versions(call.group.params if call.group else ())
         return mark_inputs(args, call.mark_input)
 
     def _before_member(self, head: Call, module: Any, params: list[Any], args: tuple[Any, ...]) -> Any:
@@ -209,18 +196,14 @@ class ModuleHooks:
             head.keep_hold_of(params)
         if torch_private.only_saves_tensors():  # so its graph is never run
             return None
-        linear, befores = bool(params) and is_plain_linear(module), []
+        linear = bool(params) and is_plain_linear(module)
         uses_input_once = linear and torch_private.count_hooks_before(module) == 1  # so a mark would regroup no sum
-        if params and not uses_input_once and _may_unpin(torch_private.in_backward()):
-            befores = self._edits.before(module, params)
         reached = functools.partial(head.member_reached, params) if params else None
-        self._in_members.append(_MemberCall(module, reached, linear, befores))
+        self._in_members.append(_MemberCall(module, reached, linear))
         return None if uses_input_once else mark_inputs(args, _plain_mark)
 
     def _after_member(self, output: Any) -> Any:
-        _, reached, linear, befores = self._in_members.pop()
-        if befores:
-            self._edits.after(befores)
+        _, reached, linear = self._in_members.pop()
         return mark_outputs(output, reached, linear)[0]
 
     def _pop_call(self) -> Call:
@@ -251,13 +234,10 @@ class ModuleHooks:
             if isinstance(param, torch.Tensor):
                 self._pass_to_caller(module, param)
         if call.params:
-            if _may_unpin(call.recompute):
-                self._edits.after(call.befores)
+            if torch.is_grad_enabled() and not call.recompute and not torch_private.functorch_is_active():
                 pinned = [p for p in call.params if not p.ds_persist and torch_private.has_views(p)]
-                if pinned:
-                    unpin_saved_views(
-                        [p for p in pinned if p.ds_id not in self._edits.edited], outputs, call.first_node
-                    )
+                if pinned := [p for p in pinned if not self.schedule.copies.edits.is_edited(p)]:
+                    unpin_saved_views(pinned, outputs, call.first_node)
             self.schedule.copies.release(call.params, call.user, call.recompute)
         if torch_private.has_backward_hooks(module):  # a leaf's, for which torch hooks the inputs and the outputs
             discount_hooks((call.inputs > 0 and torch.is_grad_enabled()) + any(t.requires_grad for t in outputs))
@@ -265,7 +245,3 @@ class ModuleHooks:
             self.schedule.end_call(module, has_raised=error is not None)
             self._measure()
         return marked
-
-
-def _may_unpin(recompute: bool) -> bool:
-    return torch.is_grad_enabled() and not recompute and not torch_private.functorch_is_active()

@@ -17,7 +17,7 @@ from typing import Any
 from ..common.streams import Stream
 from .gradients import GradientRelease
 from .holdings import Weights
-from .launches import Launch, Parcel
+from .launches import Launch
 from .meetings import Meetings
 from .weight_states import WeightStates
 
@@ -38,17 +38,17 @@ class Outbox:
         self._states = states
         self._gradients = gradients
         self._meetings = meetings
-        self._calls: deque[_Gather | Launch | Parcel] = deque()
+        self._calls: deque[_Gather | Launch] = deque()
 
     def add_gather(self, ids: Sequence[int], wanted: Collection[int] | None = None) -> None:
         """Every rank calls this. It prefetches those that it lacks, of the ``wanted`` ones or of all."""
         self._calls.append(_Gather({ds_id: self._params[ds_id] for ds_id in ids}, self.cut, wanted))
         self._meetings.note_sent(0, *ids)
 
-    def add_reduction(self, call: Launch | Parcel) -> None:
+    def add_reduction(self, launch: Launch) -> None:
         """Every rank calls this, and gives zeros for the gradients that it doesn't have ready."""
-        self._calls.append(call)
-        self._meetings.note_sent(1, *(call.launch if isinstance(call, Parcel) else call).ids)
+        self._calls.append(launch)
+        self._meetings.note_sent(1, *launch.ids)
 
     def is_empty(self) -> bool:
         return not self._calls

@@ -31,11 +31,11 @@ class Parking:
         intact = (*self._weights.having(State.PARKED), *self._weights.having(State.KEPT))  # the latter are watched
         return self._weights.parks - {param.ds_id for param in intact}
 
-    def choose(self, uses: Sequence[Sequence[Any]], outlier_bytes: int, edited: Collection[int]) -> None:
+    def choose(self, uses: Sequence[Sequence[Any]], outlier_bytes: int, excluded: Collection[int]) -> None:
         """Every rank calls this as a pass begins, with the plan's uses. They are one object while the plan holds."""
         if uses is not self._uses:
             self._uses, self._candidates = uses, by_worth(uses, outlier_bytes)
-        self._weights.parks = self.budget.choose(self._candidates).difference(edited)
+        self._weights.parks = self.budget.choose(self._candidates).difference(excluded)
         unpark(param for param in self._weights.having(State.PARKED) if param.ds_id not in self._weights.parks)
 
     def begin_step(self, optimizer: Any) -> None:

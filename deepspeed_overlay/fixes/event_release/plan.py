@@ -9,7 +9,6 @@ The plan depends on the steps and the limits alone, never on timing, so every ra
 import bisect
 import enum
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -44,6 +43,10 @@ class Limits:
     stock_prefetch_numel: int = 0
     group_bytes: int = 0  # the most that is gathered, released and reduced as one; prefetch splits no such step
 
+    def stock_keeps_all(self, numel: int) -> bool:
+        """Whether stock leaves a model of this size gathered from its forward until its backward."""
+        return numel <= min(self.max_live_numel, max(self.max_reuse_numel, self.stock_prefetch_numel))
+
     @property
     def launch_bytes(self) -> int:
         """Weights that start together share a launch up to this size. A module waits for all of its launch."""
@@ -54,7 +57,8 @@ class Reuse(enum.Enum):
     """Who keeps a weight that its module has finished with."""
 
     PLANNED = enum.auto()
-    ON_STOCK = enum.auto()
+    ON_STOCK = enum.auto()  # its next use is within the reuse distance
+    IN_STOCKS_PREFETCH = enum.auto()  # which keeps what it reaches, and runs on to stage3_max_live_parameters
     NONE = enum.auto()
 
 
@@ -91,10 +95,13 @@ class GatherPlan:
         self._kept: set[tuple[int, int]] = set()  # (weight id, step) of each use that the next use reuses
         self._open: set[tuple[int, int]] = set()  # and of each other that lasts until then
         self._numel_before = _moved_before(steps, lambda weight: weight.numel)
-        # Stock's prefetch also keeps whatever it reaches, which in a small model is everything.
-        whole = sum(weight.numel for weight in {weight for step in steps for weight in step.weights})
-        fits = whole <= min(limits.max_live_numel, max(limits.max_reuse_numel, limits.stock_prefetch_numel))
-        self._stock_distance = math.inf if fits else limits.max_reuse_numel
+        self._limits = limits
+        self._numel_of: dict[int, int] = {}
+        self._distinct_before = [0]  # as ``_numel_before``, with each weight counted at its first use only
+        for weights, *_ in steps:
+            new = {w.id: w.numel for w in weights if not w.persistent and w.id not in self._numel_of}
+            self._numel_of |= new
+            self._distinct_before.append(self._distinct_before[-1] + sum(new.values()))
         self.put_off: dict[int, PutOff] = {}  # by step
         self.prefetch = self._schedule(steps, self._find_gathers(steps, limits), limits)
         """For each step, the ids of the weights to start gathering before its module runs."""
@@ -111,8 +118,11 @@ class GatherPlan:
             return Reuse.NONE
         if (use := (weight_id, uses[done - 1])) in self._kept or use in self._open:
             return Reuse.PLANNED
-        distance = self._numel_before[uses[done]] - self._numel_before[steps_done]
-        return Reuse.ON_STOCK if distance < self._stock_distance else Reuse.NONE
+        next_use, limits = uses[done], self._limits
+        if self._numel_before[next_use] - self._numel_before[steps_done] < limits.max_reuse_numel:
+            return Reuse.ON_STOCK
+        live = self._numel_of[weight_id] + self._distinct_before[next_use] - self._distinct_before[steps_done]
+        return Reuse.IN_STOCKS_PREFETCH if limits.stock_prefetch_numel and live < limits.max_live_numel else Reuse.NONE
 
     def _fates(self, step: Step, steps_done: int) -> dict[Reuse, list[int]]:
         fates: dict[Reuse, list[int]] = {reuse: [] for reuse in Reuse}

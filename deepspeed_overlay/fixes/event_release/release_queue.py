@@ -27,7 +27,6 @@ class _Held(NamedTuple):
 
 class ReleaseQueue:
     def __init__(self, budget: int) -> None:
-        self.extra = 0  # bytes that a memory budget adds for now
         self._budget = budget
         self._held: deque[_Held] = deque()
         weakref.finalize(self, _release, self._held, 0).atexit = False  # a backward that raised never drains it
@@ -38,13 +37,8 @@ class ReleaseQueue:
 
     def push(self, tensors: list[torch.Tensor], producers: frozenset[Stream], read: Event) -> None:
         """Hold ``tensors`` until ``read``. The newest are held on top of the budget, or nothing would overlap."""
-        _release(self._held, self._budget + self.extra)
+        _release(self._held, self._budget)
         self._held.append(_Held(tensors, sum(tensor.nbytes for tensor in tensors), producers, read))
-
-    def make_room(self, nbytes: int) -> None:
-        """Gives up extra bytes to tensors that are held elsewhere. The newest stay on top, as in ``push``."""
-        self.extra -= nbytes
-        _release(self._held, self._budget + self.extra + (self._held[-1].nbytes if self._held else 0))
 
     def drain(self) -> None:
         _release(self._held, 0)

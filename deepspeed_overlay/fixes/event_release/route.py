@@ -61,6 +61,7 @@ class Route:
         self._plans: dict[tuple[Leg, ...], GatherPlan] = {}
         self._launches: dict[Leg, tuple[list[Launch], dict[int, list[int]]]] = {}
         self._uses: dict[tuple[Leg, ...], list[list[Any]]] = {}
+        self._reused: dict[tuple[Leg, ...], set[int]] = {}
 
     def enter(self, leg: Leg, begins_pass: bool) -> Course:
         if begins_pass:
@@ -88,9 +89,12 @@ class Route:
 
     def reused(self) -> set[int]:
         """The weights that we or stock would keep after their first use in that plan."""
-        plan, visits = self._plan(self._planned), list(enumerate(self._visits(self._planned)))
-        firsts = {ds_id: step for step, visit in reversed(visits) for ds_id in visit.ids}
-        return {ds_id for ds_id, step in firsts.items() if plan.reuse(ds_id, step + 1) is not Reuse.NONE}
+        if self._planned not in self._reused:
+            plan, visits = self._plan(self._planned), list(enumerate(self._visits(self._planned)))
+            firsts = {ds_id: step for step, visit in reversed(visits) for ds_id in visit.ids}
+            kept = {ds_id for ds_id, step in firsts.items() if plan.reuse(ds_id, step + 1) is not Reuse.NONE}
+            self._reused = {self._planned: kept}
+        return self._reused[self._planned]
 
     def retire(self, is_outdated: Callable[[Visit], bool]) -> None:
         for itinerary in self._itineraries.values():
@@ -105,7 +109,7 @@ class Route:
         self._forget_plans()
 
     def _forget_plans(self) -> None:
-        self._plans, self._launches, self._uses = {}, {}, {}
+        self._plans, self._launches, self._uses, self._reused = {}, {}, {}, {}
 
     def _next(self) -> Leg | None:
         done = len(self._run)

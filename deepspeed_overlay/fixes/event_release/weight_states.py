@@ -26,6 +26,7 @@ from ..common import upstream_state
 from ..common.streams import Stream, current_stream
 from ..common.torch_private import OutOfMemoryError
 from .gather import GatheredWeight, WeightGatherer
+from .watched_weights import stop_watching_reads
 
 _NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
 
@@ -102,6 +103,7 @@ class WeightStates:
         """Make a prefetched or gathered weight readable on ``stream``. Returns whether it has only now arrived."""
         if param.ds_status is ZeroParamStatus.INFLIGHT:
             raise RuntimeError(f"a module needs {param.ds_summary()}, whose all-gather nobody has waited for")
+        stop_watching_reads(param)
         if param.ds_id not in self._held:  # DeepSpeed has gathered it
             self._held[param.ds_id] = param
             vars(param).setdefault("ds_residence", _Residence())

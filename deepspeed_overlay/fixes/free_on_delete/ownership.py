@@ -7,18 +7,19 @@ Note [Who owns an engine]
     The user's references to the engine, its optimizer and any part of its model do. Weights and autograd graphs never
     do: autograd holds them from C++, where the garbage collector can't see a cycle, and a loss outlives its model. So
     a kept model or optimizer keeps everything working, and once all three are gone the collector takes the rest.
+    A model owns only the newest ZeRO-1/2 engine that trains any one of its weights.
 """
 
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
 from ..common.coverage import fix_applies
 from ..common.engine_log import report
-from .stock_marks import remove_stock_marks, replace_stock_marks
+from .stock_marks import remove_stock_marks, replace_stock_marks, tether_leaf_hooks
 from .weak_links import Tether, untie_closures, weakly_bound
 
 _LINKS_FROM_WEIGHTS = ("_z3_optimizer", "_zero_optimizer", "ds_z3_leaf_module")
@@ -54,6 +55,11 @@ def attach_ownership(engine: Any) -> None:
         hooks = handle.hooks_dict_ref()
         hooks[handle.id] = Tether(optimizer, hooks[handle.id])
     if engine.zero_optimization():
+        trained = set(map(id, _mapped_params(optimizer)))
+        for old in _others(engine):
+            if not trained.isdisjoint(map(id, _mapped_params(getattr(old, "optimizer", None)))):
+                _disown(old)
+                _tether_forward_hooks(old)
         for module in engine.module.modules():
             vars(module)["_ds_owners"] = _Owners([*vars(module).get("_ds_owners", ()), engine])
     for param in _mapped_params(optimizer):
@@ -68,6 +74,7 @@ def attach_ownership(engine: Any) -> None:
                 setattr(param, name, weakly_bound(method))
     if offload := _offload_of(engine):
         replace_stock_marks(offload)
+        tether_leaf_hooks(optimizer)
         for param in engine.module.parameters():
             untie_closures(param)
 
@@ -92,6 +99,8 @@ def retire_rivals(engine: Any) -> None:
 
     Until then both may be in use. A ZeRO-1 engine without overlap reduces nothing in its hooks, and stays.
     """
+    if vars(engine).get("_was_replaced"):
+        _refuse_to_train()
     if engine not in _yet_to_train:
         return
     _yet_to_train.discard(engine)
@@ -109,24 +118,56 @@ def destroy_once(engine: Any, destroy: Callable[[], None]) -> None:
     if _is_destroyed(engine):
         return
     optimizer, model = getattr(engine, "optimizer", None), getattr(engine, "module", None)
-    for module in model.modules() if model is not None else ():
-        if "_ds_owners" in vars(module):
-            module._ds_owners[:] = [owner for owner in module._ds_owners if owner is not engine]
-        for param in module.parameters(recurse=False):
-            for name in _LINKS_FROM_WEIGHTS[:2]:  # DeepSpeed knows its own by identity, which a proxy doesn't have
-                if any(getattr(param, name, None) is proxy for proxy in weakref.getweakrefs(optimizer)):
-                    setattr(param, name, optimizer)
+    _disown(engine)
+    for param in model.parameters() if model is not None else ():
+        for name in _LINKS_FROM_WEIGHTS[:2]:  # DeepSpeed knows its own by identity, which a proxy doesn't have
+            if any(getattr(param, name, None) is proxy for proxy in weakref.getweakrefs(optimizer)):
+                setattr(param, name, optimizer)
     taken_over = [(p, p._hp_mapping) for p in _mapped_params(optimizer) if p._hp_mapping_owner() not in (None, engine)]
+    own = [param for param in _mapped_params(optimizer) if param._hp_mapping_owner() in (None, engine)]
     if offload := _offload_of(engine):
         remove_stock_marks(offload)
     destroy()
     for param, mapping in taken_over:
         param._hp_mapping = mapping
+    for param in own:  # or they would read as zeros, and ignore a write
+        vars(param).update(dict.fromkeys(_METHODS_OF_WEIGHTS, _refuse_master_weights))
+
+
+def _disown(engine: Any) -> None:
+    """Its model no longer keeps ``engine`` alive. It goes on working for whoever else does."""
+    model = getattr(engine, "module", None)
+    for module in model.modules() if model is not None else ():
+        if "_ds_owners" in vars(module):
+            module._ds_owners[:] = [owner for owner in module._ds_owners if owner is not engine]
+
+
+def _tether_forward_hooks(engine: Any) -> None:
+    for handle in filter(None, map(vars(engine).get, ("module_forward_pre_hook", "module_forward_post_hook"))):
+        hooks = handle.hooks_dict_ref()
+        if isinstance(hook := hooks.get(handle.id), types.FunctionType):
+            hooks[handle.id] = Tether(engine, hook)
 
 
 def _retire(engine: Any, old: Any) -> None:
     report(engine, "takes over the weights of an earlier engine, which is destroyed")
     old.destroy()
+    old._was_replaced = True
+    old.optimizer.step = _refuse_to_train
+
+
+def _refuse_to_train(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(
+        "This engine was destroyed when another engine began to train some of its weights, since ZeRO can reduce a "
+        "gradient for one engine only. Put the modules that share weights in one model, with one engine."
+    )
+
+
+def _refuse_master_weights(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(
+        "This weight's engine was deleted or destroyed, and with it the fp32 weights, gradients and optimizer state. "
+        "Keep the engine or its model for as long as you use them."
+    )
 
 
 def _others(engine: Any) -> list[Any]:

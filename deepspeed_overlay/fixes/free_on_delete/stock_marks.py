@@ -1,18 +1,22 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Backward nodes for the ZeRO-3 engines that keep DeepSpeed's own module hooks.
+"""Backward nodes that take the place of those by which a ZeRO-3 graph would keep its model.
 
-DeepSpeed makes two node classes per module. They hold the module, so every graph does, and they are never replaced, so
-a second engine runs backward on the first one's coordinator. These make the same calls, and hold nothing.
+Where an engine keeps DeepSpeed's own module hooks, DeepSpeed makes two node classes per module. They hold the module,
+so every graph does, and they are never replaced, so a second engine runs backward on the first one's coordinator.
+torch's nodes for the backward hook of a leaf module hold the module too. These make the same calls, and hold nothing.
 """
 
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.hooks import BackwardHook
 
 from ..common.backward_marks import mark
+from ..common.hook_watch import own_hooks
 from .weak_links import Tether
 
 
@@ -37,6 +41,35 @@ class _Marks:
         self._module.ds_grads_remaining -= 1
         if self._module.ds_grads_remaining == 0:
             self._offload.post_sub_module_backward_function(self._module)
+
+
+class _LeafHook:
+    """A leaf module's full backward hook, whose nodes refer weakly to the optimizer and not at all to the module."""
+
+    def __init__(self, optimizer: Any, hook: Callable[..., None]) -> None:
+        self._hook = Tether(optimizer, hook)
+        self._calls: list[BackwardHook] = []
+
+    @torch.compiler.disable
+    def before_forward(self, _: Any, args: Any) -> Any:
+        self._calls.append(BackwardHook(None, [self._hook], []))
+        with own_hooks():
+            return self._calls[-1].setup_input_hook(args)
+
+    @torch.compiler.disable
+    def after_forward(self, _: Any, __: Any, output: Any) -> Any:
+        with own_hooks():  # there is no call if an earlier hook has raised
+            return self._calls.pop().setup_output_hook(output) if self._calls else None
+
+
+def tether_leaf_hooks(optimizer: Any) -> None:
+    for module in getattr(optimizer, "leaf_parameters", ()):
+        for handle in [handle for handle in optimizer._leaf_module_hooks if handle.id in module._backward_hooks]:
+            hook = _LeafHook(optimizer, module._backward_hooks.pop(handle.id))
+            optimizer._leaf_module_hooks += [
+                module.register_forward_pre_hook(hook.before_forward),
+                module.register_forward_hook(hook.after_forward, always_call=True),
+            ]
 
 
 def replace_stock_marks(offload: Any) -> None:

@@ -25,6 +25,9 @@ class Tether:
         owner = self._owner()
         return None if owner is None else owner._tethered[self](*args)
 
+    def __deepcopy__(self, memo: object) -> "Tether":
+        return self  # as a function does
+
 
 def weakly_bound(method: types.MethodType) -> Callable[..., Any]:
     """A method that its object can store without making a cycle."""

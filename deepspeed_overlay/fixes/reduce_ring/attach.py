@@ -11,7 +11,6 @@ from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
-from ..common.consensus import Consensus
 from ..common.coverage import Obstacles, fix_applies, overlap_setting
 from ..common.engine_log import report, report_lost_gains
 from ..common.first_steps import Remedy, watch_first_steps
@@ -25,7 +24,7 @@ from .headroom import Headroom
 from .host_copies import HostCopies
 from .in_flight import InFlight
 from .reduction import RingReduction
-from .sender import Sender, census_size
+from .sender import Sender
 from .sums import Sums
 from .tail import Tail, TailWatch, WholeTail
 from .trial import Trial
@@ -118,10 +117,9 @@ def _attach_reduction(engine: Any, optimizer: Any, weights: list[Weight], overla
         in_flight, tail = _bounds(engine, optimizer, (2 if optimizer.overlap_comm else 1) * stock_bucket_bytes)
         engine.tput_timer.sync_current_stream = True  # or it would wait for the tail
     sums = Sums(optimizer, HostCopies(optimizer, overlaps) if optimizer.cpu_offload else None)
-    wire = Wire(optimizer, optimizer.reduction_stream, sums, in_flight, census_size(weights))
-    consensus = Consensus(optimizer.dp_process_group)
-    sender = Sender(weights, wire, consensus, min(stock_bucket_bytes, enough_bytes), stock_bucket_bytes)
-    hooks = HookWatch(engine, optimizer, consensus)
+    wire = Wire(optimizer, optimizer.reduction_stream, sums, in_flight)
+    sender = Sender(weights, wire, min(stock_bucket_bytes, enough_bytes), stock_bucket_bytes)
+    hooks = HookWatch(engine, optimizer)
     trial = None
     if overlaps and not optimizer.partition_gradients and not optimizer.overlap_comm:
         trial = Trial(engine, sum(weight.param.nbytes for weight in weights if weight.own), sender.bucket_bytes)

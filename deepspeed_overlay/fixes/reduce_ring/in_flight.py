@@ -10,6 +10,10 @@ Note [Loans]
     backward fails, which we could not catch. We keep its event, to count the bytes.
 
     Timing decides only when the host waits, never what is sent, so the ranks can't diverge.
+
+Note [Backing off]
+    The allocator takes loans back by flushing its cache, which costs more than the overlap gains. So a step with a
+    flush halves an automatic budget, though never below what stock's buckets hold. Steps without one restore it.
 """
 
 from collections import deque
@@ -17,9 +21,12 @@ from typing import NamedTuple
 
 from deepspeed.accelerator import get_accelerator
 
+from ..common.engine_log import announce
 from ..common.streams import Event, labelled
 from ..common.wait_clock import Cause, waits_for
 from .headroom import Headroom
+
+_STEPS_TO_RECOVER = 8  # without a flush, for each doubling of the budget
 
 
 class _Loan(NamedTuple):
@@ -28,8 +35,12 @@ class _Loan(NamedTuple):
 
 
 class InFlight:
+    """The buckets that are being reduced, oldest first."""
+
     def __init__(self, budget: int, headroom: Headroom | None = None) -> None:
-        self.budget = budget
+        """With no ``headroom`` the budget is the user's, and stands."""
+        self.budget = self._full_budget = budget
+        self._calm_steps = 0
         self.held_bytes = 0
         self._headroom = headroom
         self._loans: deque[_Loan] = deque()
@@ -57,10 +68,19 @@ class InFlight:
 
     def end_step(self) -> None:
         self.carry_over(-1)  # also those that count for nothing
-        # The allocator takes loans back by flushing its cache, which costs more than the overlap gains.
-        if self._retries_before_loans is not None and _allocator_retries() > self._retries_before_loans:
-            self.budget //= 2
-        self._retries_before_loans = None
+        before, self._retries_before_loans = self._retries_before_loans, None
+        if before is None or self._headroom is None:
+            return
+        self._calm_steps = 0 if _allocator_retries() > before else self._calm_steps + 1
+        if not self._calm_steps:  # Note [Backing off]
+            halved = min(self.budget, max(self.budget // 2, self._headroom.stock_bytes))
+            if halved < self.budget == self._full_budget:
+                announce(
+                    "keeps fewer gradients in flight for some steps, because the allocator had to flush its cache"
+                )
+            self.budget = halved
+        elif self._calm_steps % _STEPS_TO_RECOVER == 0:
+            self.budget = min(2 * self.budget, self._full_budget)
 
     @labelled("wait_for_budget")
     @waits_for(Cause.GRADIENTS)

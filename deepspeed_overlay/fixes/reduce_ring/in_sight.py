@@ -4,9 +4,9 @@
 """Shows ZeRO-1/2 gradients to a script's hooks as stock DeepSpeed would.
 
 Note [Buckets for hooks]
-    A gradient stays in ``.grad`` until the next one doesn't fit in the user's bucket. Then the bucket is sent, in a
-    round of its own, and each owner finds its reduced gradients in ``.grad``. By then the bucket before it has been
-    reduced, or it has itself if the config doesn't ask for overlap.
+    A gradient stays in ``.grad`` until the next one doesn't fit in the user's bucket. Then the bucket is sent, and
+    each owner finds its reduced gradients in ``.grad``. By then the bucket before it has been reduced, or it has
+    itself if the config doesn't ask for overlap. See also Note [Hooks on some ranks].
 """
 
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..common import torch_private
-from ..common.streams import Stream, current_stream
+from ..common.streams import Stream, current_stream, record_event
 from .buckets import Weight
 from .sums import Sums
 
@@ -61,9 +61,11 @@ class InSight:
 
     def _flush(self, dtype: torch.dtype) -> None:
         optimizer, weights = self._optimizer, self._take_all(dtype)
-        self._send()  # its census waits for the bucket before
-        if not optimizer.overlap_comm and optimizer.reduction_stream is not None:
-            current_stream().wait_stream(optimizer.reduction_stream)
+        stream = optimizer.reduction_stream
+        earlier = None if stream is None else record_event(stream)
+        self._send()
+        if stream is not None:
+            current_stream().wait_event(earlier if optimizer.overlap_comm else record_event(stream))
         for weight in () if optimizer.use_grad_accum_attribute else weights:
             if self._sums.apart and weight in self._sums.apart:
                 weight.param.grad = self._sums.apart[weight].view(weight.param.shape)

@@ -18,6 +18,7 @@ from ..common.engine_log import report
 from ..common.hook_watch import HookWatch
 from ..common.stall_watch import Activity
 from .buckets import Weight
+from .hook_poll import HookPoll
 from .in_sight import InSight
 from .sender import Sender
 from .sums import Sums
@@ -48,7 +49,9 @@ class RingReduction:
         self._sums = sums
         self._tail = tail
         self._takes_in_backward = bool(optimizer.partition_gradients or optimizer.overlap_comm)
-        self._in_sight = InSight(optimizer, sums, self._take, sender.send_all)
+        self._in_sight = InSight(optimizer, sums, self._take, sender.flush)
+        self._hook_poll = HookPoll(wire)
+        self._has_polled = False  # in this backward
         self._arrived: set[Weight] = set()  # in this backward
         self._trial = trial
         self._phase, self._micro_batch = "", 0
@@ -122,8 +125,11 @@ class RingReduction:
             return
         if self._tail is None or self._sender.in_rounds:
             self._settle()
-        else:
+        elif self._wire.order_before_the_script() and not self.hooks.on:
             self._tail.carry_over()
+        else:  # this rank may be alone in waiting, so it leaves its strays for the next backward like the others
+            self._wire.drain()
+            self._in_sight.end_backward()
         optimizer._release_ipg_buffers()
         optimizer._clear_param_grad_only()
 
@@ -142,10 +148,14 @@ class RingReduction:
         self._sender.settle()
         if not self._takes_in_backward and self._trial is None:
             return False
-        watched = self.hooks.gradient_arrived(self._sender.position)
-        if watched and self._takes_in_backward:
-            self._sender.in_rounds = True
-        return watched
+        if not self._has_polled:
+            has_hooks = self.hooks.has_hooks()
+            self._wire.begin_backward()
+            together = self._hook_poll.all_send_for_hooks(has_hooks)
+            self._has_polled = True
+            self._sender.in_rounds |= together and self._takes_in_backward
+            self.hooks.begin_backward(together or has_hooks)
+        return self.hooks.gradient_arrived()
 
     def _send(self, weight: Weight) -> None:
         self._take(weight)
@@ -166,7 +176,9 @@ class RingReduction:
             if weight not in self._arrived and self._if_ready(weight.param) is not None:
                 self._send(weight)
         self._sender.close(objects=trial_failed)
+        self._wire.end_backward()
         self._arrived.clear()
+        self._has_polled = False
 
     def _settle(self) -> None:
         if self._sender.settle():  # Note [Sent on trial]
@@ -183,8 +195,6 @@ class RingReduction:
 
     def _finish(self, epilogue: Callable[[], None]) -> None:
         self._settle()
-        if self._takes_in_backward or self._trial is not None:
-            self.hooks.poll()
         self._sums.hand_over()
         epilogue()
         self._optimizer._wait_for_offload_copies()  # safe_get_full_grad reads them from the host

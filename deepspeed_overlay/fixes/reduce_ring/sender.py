@@ -11,19 +11,18 @@ Note [Plan and rounds]
 
     With no plan, backward goes in rounds: a rank takes a census whenever it has a bucket's worth, and all ranks send
     what any of them holds. Those that have finished keep coming until all have. That is slow, since the host waits
-    for each census, but it needs no foresight. The ranks go over to it in mid-backward only if they muster at the
-    same bucket. See Note [Poll or muster].
+    for each census, but it needs no foresight. A rank can't call for rounds in mid-backward, since the others may
+    wait for it in a collective of the script's. So if its strays outgrow stock's bucket, it keeps them on the host.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..common.consensus import Consensus
 from .buckets import Bucket, Weight, cut_into_buckets, kind_of
 from .order import SendOrder
 from .wire import Piece, Poll, Wire
 
-_STRAY_BYTES = 128 * 2**20  # that are never worth a muster
+_STRAY_BYTES = 128 * 2**20  # that may always stay on the device
 
 
 class _Census(NamedTuple):
@@ -33,36 +32,25 @@ class _Census(NamedTuple):
     held: list[int]
 
 
-def census_size(weights: Sequence[Weight]) -> int:
-    return 2 + 2 * len(weights)
-
-
 class Sender:
-    def __init__(
-        self, weights: Sequence[Weight], wire: Wire, consensus: Consensus, bucket_bytes: int, stray_bytes: int
-    ) -> None:
+    def __init__(self, weights: Sequence[Weight], wire: Wire, bucket_bytes: int, stray_bytes: int) -> None:
         self.bucket_bytes = bucket_bytes
         self.in_rounds = True
         self._weights = weights
         self._wire = wire
-        self._consensus = consensus
+        self._ballot = wire.new_ballot(2 + 2 * len(weights))
         self._order = SendOrder(weights, bucket_bytes)
         self._most_stray_bytes = max(stray_bytes, _STRAY_BYTES)
         self._most_waiting_bytes = bucket_bytes * len(set(map(kind_of, weights)))  # a bucket of each kind is filling
         self._held: dict[int, Piece] = {}
         self._held_bytes = self._stray_bytes = 0
         self._filled: list[int] = []  # bytes, by bucket
-        self._backwards = self._next = 0
+        self._next = 0
         self._objects = self._lost_a_bucket = False
         self._closing: Poll | None = None
 
-    @property
-    def position(self) -> str:
-        """Ranks with the same one have made the same calls."""
-        return f"{self._backwards}/{self._next}/{self.in_rounds}"
-
     def put(self, weight: Weight, piece: Piece) -> None:
-        """Once at most for a weight in a backward. Follow it with ``send_due`` or ``send_all``."""
+        """Once at most for a weight in a backward. Follow it with ``send_due`` or ``flush``."""
         self._order.note_arrival(weight.number)
         self._held[weight.number] = piece
         self._held_bytes += weight.nbytes
@@ -70,13 +58,13 @@ class Sender:
             self._filled[index] += weight.nbytes
         else:
             self._stray_bytes += weight.nbytes
+            if not self.in_rounds and self._stray_bytes > self._most_stray_bytes:
+                self._held[weight.number] = piece._replace(tensor=piece.tensor.cpu())
 
     def send_due(self) -> None:
-        if not self.in_rounds and self._stray_bytes > self._most_stray_bytes:
-            self.in_rounds = self._consensus.muster(f"strays/{self.position}")
         if self.in_rounds:
             if self._held_bytes >= self.bucket_bytes:
-                self.send_all()
+                self.flush()
             return
         while self._next < len(self._filled):
             filled = self._filled[self._next]
@@ -85,9 +73,12 @@ class Sender:
                 break
             self._send_next()
 
-    def send_all(self) -> None:
-        """One round."""
-        self._send_held(self._read(self._take_census(goes_on=True)))
+    def flush(self) -> None:
+        """Sends all that may leave now: in a round everything, and else the plan's complete buckets."""
+        if self.in_rounds:
+            self._send_held(self._read(self._take_census(goes_on=True)))
+        else:
+            self.send_due()
 
     def close(self, objects: bool = False) -> None:
         """Ends this rank's backward. In rounds the others may be waiting for it, so ``settle`` must follow at once."""
@@ -109,14 +100,13 @@ class Sender:
             self._send_held(census)
         self._order.end_backward(census.arrivals, missed=self.in_rounds or any(census.held))
         self._filled = [0] * len(self._order.buckets)
-        self._backwards += 1
         self._next = self._stray_bytes = 0
         self.in_rounds, self._objects = not self._filled, False
         return census.anyone_objects
 
     def _take_census(self, goes_on: bool) -> Poll:
         held = [weight.number in self._held for weight in self._weights]
-        return self._wire.poll([goes_on, self._objects, *self._order.arrivals, *held])
+        return self._wire.poll(self._ballot, [goes_on, self._objects, *self._order.arrivals, *held])
 
     def _read(self, poll: Poll) -> _Census:
         goes_on, objects, *rest = poll.result()

@@ -1,7 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Puts ZeRO-1/2 buckets on the link. All of the reduction's collectives are made here, on one stream."""
+"""Puts ZeRO-1/2 buckets on the link. All of the reduction's collectives are made here, on one stream.
+
+Note [One order across communicators]
+    NCCL can deadlock if two communicators are busy at once, and a script's collective needn't use ours. A bucket waits
+    for what the script has queued before it. For the script's collective to wait for the buckets before it:
+
+    - A backward that has collectives of its own waits for each bucket, unless the config asks for overlap.
+    - The reductions that outlast a backward end with a one-element all-reduce in the default group. NCCL runs the
+      calls of one communicator in order, so a collective in that group, or in ours, comes after them.
+    - Once the script has used any other process group, no reduction outlasts its backward.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +19,9 @@ import torch
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 
+from ..common.c10d import group_or_world
 from ..common.streams import Event, Stream, current_stream, labelled, record_event, switched_to
+from ..common.torch_private import collectives_by_group, count_collectives
 from ..common.wait_clock import Cause, waits_for
 from .averaging import Averaging
 from .buckets import Bucket, Weight
@@ -24,7 +36,16 @@ class Piece(NamedTuple):
     producer: Stream
 
 
+class Ballot(NamedTuple):
+    """The lasting buffers of one kind of poll."""
+
+    on_host: torch.Tensor
+    on_device: torch.Tensor
+
+
 class Poll(NamedTuple):
+    """A small all-reduce that has been launched, and whose result the host reads when it needs it."""
+
     numbers: torch.Tensor  # on the host
     done: Event
 
@@ -37,7 +58,7 @@ class Poll(NamedTuple):
 
 
 class Wire:
-    def __init__(self, optimizer: Any, stream: Stream, sums: Sums, in_flight: InFlight | None, poll_size: int) -> None:
+    def __init__(self, optimizer: Any, stream: Stream, sums: Sums, in_flight: InFlight | None) -> None:
         """With nothing ``in_flight``, backward waits for each bucket. A CPU has no ``stream``."""
         self._process_group = optimizer.dp_process_group
         self._averaging = Averaging(optimizer)
@@ -45,9 +66,20 @@ class Wire:
         self._sums = sums
         self._in_flight = in_flight
         self._device = torch.device(get_accelerator().current_device_name())
-        with switched_to(stream):  # for good: fresh memory may still be in use, and a poll doesn't wait for backward
-            self._votes = torch.empty(poll_size, dtype=torch.int64, device=self._device)
-            self._ballot = torch.empty_like(self._votes, device="cpu", pin_memory=self._device.type == "cuda")
+        self._overlap_was_asked = bool(optimizer.overlap_comm)
+        self._token = self.new_ballot(1).on_device
+        # See Note [One order across communicators].
+        self.backward_communicates = True  # until one has shown that it doesn't
+        self._saw_collective = False
+        self._collectives: int | None = None  # that this rank had begun after this backward's latest bucket
+        self._collectives_at_start = collectives_by_group()
+
+    def new_ballot(self, size: int) -> Ballot:
+        with switched_to(
+            self._stream
+        ):  # for good: fresh memory may still be in use, and a poll doesn't wait for backward
+            on_device = torch.zeros(size, dtype=torch.int64, device=self._device)
+            return Ballot(torch.empty_like(on_device, device="cpu", pin_memory=self._device.type == "cuda"), on_device)
 
     def piece_of(self, weight: Weight, gradient: torch.Tensor, may_overwrite: bool) -> Piece:
         """``gradient`` is ready on the current stream."""
@@ -62,26 +94,48 @@ class Wire:
         pieces.clear()
         if stream is not None:
             stream.wait_stream(current)
+        self._note_other_collectives()
         with switched_to(stream):
             _send(bucket, buffer)
+            self._collectives = count_collectives()
             if bucket.own:
                 self._averaging.after(buffer)
             receipt = self._sums.add(bucket, buffer)
         if self._in_flight is not None:
             buffer.record_stream(stream)  # Note [Loans]
             self._in_flight.add(0 if receipt.kept else bucket.nbytes, receipt.job or record_event(stream))
-        elif stream is not None:
+        overlaps = self._in_flight is not None and (self._overlap_was_asked or not self.backward_communicates)
+        if stream is not None and not overlaps:
             _stand_by(current, stream)
 
     @waits_for(Cause.RANKS)
-    def poll(self, numbers: list[int]) -> Poll:
-        """Starts to find the greatest of each number on any rank. The last poll's result must have been read."""
-        self._ballot.numpy()[:] = numbers
+    def poll(self, ballot: Ballot, numbers: list[int]) -> Poll:
+        """Starts to find the greatest of each number on any rank. The ballot's last result must have been read."""
+        on_host, on_device = ballot
+        on_host.numpy()[:] = numbers
+        self._note_other_collectives()
         with switched_to(self._stream):
-            self._votes.copy_(self._ballot, non_blocking=True)
-            dist.all_reduce(self._votes, op=dist.ReduceOp.MAX, group=self._process_group)
-            self._ballot.copy_(self._votes, non_blocking=True)
-        return Poll(self._ballot, None if self._stream is None else record_event(self._stream))
+            on_device.copy_(on_host, non_blocking=True)
+            dist.all_reduce(on_device, op=dist.ReduceOp.MAX, group=self._process_group)
+            on_host.copy_(on_device, non_blocking=True)
+        self._collectives = self._collectives and count_collectives()
+        return Poll(on_host, None if self._stream is None else record_event(self._stream))
+
+    def begin_backward(self) -> None:
+        self._collectives = None
+
+    def end_backward(self) -> None:
+        self.backward_communicates, self._collectives = self._saw_collective, None
+
+    def order_before_the_script(self) -> bool:
+        """Every rank calls this to leave its reductions in flight. Returns whether this rank may."""
+        with switched_to(self._stream):
+            dist.all_reduce(self._token)
+        before = self._collectives_at_start
+        used = {name for name, count in collectives_by_group().items() if count > before.get(name, 0)}
+        if used_others := used - {group_or_world(group).group_name for group in (None, self._process_group)}:
+            _stand_by(current_stream(), self._stream)
+        return not used_others
 
     @labelled("wait_for_reductions")
     def drain(self) -> None:
@@ -89,16 +143,20 @@ class Wire:
         if self._in_flight is not None:
             self._in_flight.end_step()
 
+    def _note_other_collectives(self) -> None:
+        if self._collectives is not None and self._collectives != count_collectives():
+            self.backward_communicates = self._saw_collective = True
+
     def _pack(self, bucket: Bucket, pieces: list[Piece | None], current: Stream) -> torch.Tensor:
         tensors = []
         for weight, piece in zip(bucket.weights, pieces, strict=True):
             if piece is None:
                 tensors.append(torch.zeros(weight.numel, dtype=weight.dtype, device=self._device))
                 continue
+            tensors.append(piece.tensor.to(self._device))  # a stray may have waited on the host
             if piece.producer != current:  # DeepSpeed's #8061
                 current.wait_stream(piece.producer)
-                piece.tensor.record_stream(current)
-            tensors.append(piece.tensor)
+                tensors[-1].record_stream(current)
         return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 

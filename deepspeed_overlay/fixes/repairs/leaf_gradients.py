@@ -34,11 +34,10 @@ def reduce_early_leaves(optimizer: Any) -> None:
 
 def _unless_early(reduce: Callable[..., None], params: Sequence[Any]) -> Callable[..., None]:
     def hook(module: Any, of_inputs: Sequence[torch.Tensor | None], of_outputs: Any) -> None:
-        if any(gradient is not None for gradient in of_inputs):
-            reduce(module, of_inputs, of_outputs)
-            return
         for param in params:
             if param.requires_grad and param.grad is None:
                 set_gradient(param)  # an expert that only other ranks use must be reduced here too
+        if any(gradient is not None for gradient in of_inputs):
+            reduce(module, of_inputs, of_outputs)
 
     return hook

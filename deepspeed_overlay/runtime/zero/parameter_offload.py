@@ -30,7 +30,7 @@ def look_up(stock: Stock, self: Any, key: str) -> Any:
 @RELEASE.around(DeepSpeedZeRoOffload, "destroy")
 def destroy(stock: Stock, self: Any) -> None:
     if self.param_coordinator.module_hooks is not None:
-        self.param_coordinator.module_hooks.destroy()
+        self.param_coordinator.module_hooks.release_all()
     stock(self)
 
 

@@ -9,7 +9,6 @@ from unittest import mock
 import deepspeed.comm as dist
 import pytest
 import torch
-from deepspeed.accelerator import get_accelerator
 from harness import DistributedTest
 from harness.faults import race_prone
 from harness.lifetimes import initialize, pipeline
@@ -97,20 +96,6 @@ class TestAgreement(DistributedTest):
         with fresh_job([1]):
             run = train(config)
         assert_same(run, train(config))
-
-
-class TestMuster(DistributedTest):
-    def test_ranks_on_either_side_of_a_collective_of_the_scripts_have_not_met(self):
-        module = mechanism("common.consensus")
-        consensus = module.Consensus(None)
-        consensus.poll()
-        assert consensus.muster("together")
-        with mock.patch.object(module, "MUSTER_SECONDS", 1):
-            before = dist.get_rank() == 0 and consensus.muster("apart")
-            work = dist.all_reduce(torch.ones(1, device=get_accelerator().current_device_name()), async_op=True)
-            after = dist.get_rank() > 0 and consensus.muster("apart")
-        work.wait()
-        assert not before and not after
 
 
 class TestManyRanks(DistributedTest):

@@ -69,10 +69,10 @@ class TestSkippedBatches(DistributedTest):
         def micro_step(engine, batch):
             if engine.micro_steps == 5:
                 assert on_any_rank(fails(engine, batch, 5 if dist.get_rank() == 1 else None))
-                norms.append(engine.module.blocks[0].up.weight.norm().item())
+                norms.append(engine.module.blocks[3].down.weight.norm().item())
             return forward_backward(engine, batch)
 
-        norms, config = [], make_config(3, zero)
+        norms, config = [], make_config(3, {**zero, "stage3_max_reuse_distance": 10 * LAYER})
         run = train(config, Tripping, 4, micro_step, expect_fix=True)
         assert_same(run, train(on_stock(config, overlap_comm=False), Tripping, 4, micro_step))
         assert norms[0] == norms[1] > 0

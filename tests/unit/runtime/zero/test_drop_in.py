@@ -1,10 +1,7 @@
 """Scripts that do something between or inside passes get stock's result, or a message that names the cure."""
 
-import contextlib
-import copy
 from unittest import mock
 
-import deepspeed
 import deepspeed.comm as dist
 import pytest
 import torch
@@ -14,10 +11,19 @@ from deepspeed.utils import safe_set_full_fp32_param
 from harness import DistributedTest
 from harness.faults import race_prone
 from harness.lifetimes import initialize, step
-from harness.models import WIDTH, Stack
-from harness.scenarios import with_block
+from harness.models import WIDTH
+from harness.parity import as_on_stock
 from harness.subject import mechanism
-from harness.training import LAYER, assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
+from harness.training import (
+    LAYER,
+    SMALL_MODEL,
+    batches,
+    engine_for,
+    forward_backward,
+    make_config,
+    on_any_rank,
+    on_stock,
+)
 from harness.twists import TWISTS, twisted
 from harness.variants import cases
 
@@ -31,25 +37,6 @@ def zero3(persistent="none", **zero):
     return make_config(3, zero, gradient_accumulation_steps=1)
 
 
-def as_on_stock(config, model=None, micro_step=forward_backward, steps=4):
-    expected = train(on_stock(config, overlap_comm=False), model, steps, micro_step)
-    with race_prone():
-        run = train(config, model, steps, micro_step, expect_fix=True)
-    assert_same(run, expected)
-
-
-@contextlib.contextmanager
-def warnings_given(muster_seconds=1):
-    said = []
-    with (
-        mock.patch.object(
-            deepspeed.utils.logger, "warning", lambda text: said.append(text) if "weight" in text else None
-        ),
-        mock.patch.object(mechanism("common.consensus"), "MUSTER_SECONDS", muster_seconds),
-    ):
-        yield said
-
-
 def score(model):
     with torch.no_grad():
         return model(batches(1)[0])
@@ -59,7 +46,9 @@ class TestTwists(DistributedTest):
     @pytest.mark.parametrize("when", [ALWAYS, [5]], ids=["always", "late"])
     @pytest.mark.parametrize(("name", "stage"), cases(TWISTS))
     def test_stocks_result(self, name, stage, when):
-        as_on_stock(make_config(stage, ONE_BUCKET), {"hidden": (WIDTH,) * 3}, twisted({name: when}), 3)
+        as_on_stock(
+            make_config(stage, {**ONE_BUCKET, **SMALL_MODEL}), {"hidden": (WIDTH,) * 3}, twisted({name: when}), 3
+        )
 
 
 class TestGradientHooks(DistributedTest):
@@ -85,8 +74,45 @@ class TestGradientHooks(DistributedTest):
     def test_on_one_zero3_rank_from_a_later_step(self, persistent):
         as_on_stock(zero3(persistent), None, twisted({"module_hook_clips": [3]}, only_on_rank=1))
 
+    @pytest.mark.parametrize("ranks", [None, 1], ids=["all_ranks", "one_rank"])
+    @pytest.mark.parametrize("overlap", [None, False, True])
+    def test_from_a_later_zero2_micro_batch(self, overlap, ranks):
+        config = make_config(2, {**ONE_BUCKET, "overlap_comm": overlap}, gradient_accumulation_steps=3)
+        with mock.patch.multiple(mechanism("reduce_ring.attach"), _BUCKET_BYTES=8 * LAYER, BATCH_BYTES_PER_RANK=0):
+            as_on_stock(config, None, twisted({"module_hook_clips": [4, 7, 8]}, only_on_rank=ranks), 3)
+
+    def test_one_that_all_ranks_begin_finds_the_reduced_gradients_of_stocks_buckets(self):
+        """The plan's buckets would end elsewhere."""
+        config = make_config(2, {"reduce_bucket_size": 3 * LAYER // 2, "overlap_comm": False})
+        as_on_stock(config, None, twisted({"module_hook_clips": [4]}), 3)
+
+    def test_on_one_rank_in_a_backward_with_collectives_of_its_own(self):
+        def micro_step(engine, batch):
+            block = engine.module.blocks[2]
+            with mock.patch.object(block, "forward", lambda x: mark(type(block).forward(block, x), communicate)):
+                return twisted({"module_hook_clips": [5]}, only_on_rank=1)(engine, batch)
+
+        mark, communicate = mechanism("common.backward_marks").mark, lambda: on_any_rank(True)
+        with mock.patch.multiple(mechanism("reduce_ring.attach"), _BUCKET_BYTES=8 * LAYER, BATCH_BYTES_PER_RANK=0):
+            as_on_stock(make_config(2, {**ONE_BUCKET, "overlap_comm": None}), None, micro_step)
+
+    @pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
     @pytest.mark.parametrize("stage", [2, 3])
-    def test_one_that_the_other_ranks_cant_learn_of_in_time_is_warned_of(self, stage):
+    def test_on_accumulate_grad_nodes(self, stage, register):
+        def micro_step(engine, batch):
+            if engine.micro_steps == 2:
+                weight, later = engine.module.blocks[1].up.weight, engine.module.blocks[3].up.weight
+                with GatheredParameters(weight, enabled=stage == 3):
+                    engine.node = torch.autograd.graph.get_gradient_edge(weight).node
+                getattr(engine.node, register)(
+                    lambda *_: later.grad is None or later.grad.clamp_(-1e-3, 1e-3) is None or None
+                )
+            return forward_backward(engine, batch)
+
+        as_on_stock(make_config(stage, ONE_BUCKET), None, micro_step, 3)
+
+    @pytest.mark.parametrize("stage", [2, 3])
+    def test_one_that_one_rank_makes_in_mid_backward(self, stage):
         def micro_step(engine, batch):
             def hooking_in_backward(x):
                 output = type(block).forward(block, x)
@@ -98,15 +124,14 @@ class TestGradientHooks(DistributedTest):
             with mock.patch.object(block, "forward", hooking_in_backward):
                 return forward_backward(engine, batch)
 
-        with warnings_given() as said:
-            as_on_stock(make_config(stage), None, micro_step, 3)
-        assert [".grad" in text for text in said] == [True] * dist.get_rank()
+        as_on_stock(make_config(stage), None, micro_step, 3)
 
     def test_the_flops_profilers_hooks_dont_count(self):
         config = make_config(2, flops_profiler={"enabled": True, "profile_step": 1, "detailed": False})
-        with warnings_given() as said, race_prone(), engine_for(config) as engine:
-            step(engine, 6)
-            assert not engine.optimizer.ring_reduction.hooks.on and said == []
+        with race_prone(), engine_for(config) as engine:
+            for _ in range(6):
+                step(engine, 1)
+                assert not engine.optimizer.ring_reduction.hooks.on
 
 
 class TestEvaluation(DistributedTest):
@@ -127,7 +152,9 @@ class TestEvaluation(DistributedTest):
 
     @pytest.mark.parametrize("mode", ["no_grad", "inference_mode", "enable_grad"])
     @pytest.mark.parametrize(
-        "zero", [{}, {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 10**6}], ids=["reuse", "prefetch"]
+        "zero",
+        [SMALL_MODEL, {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 10**6}],
+        ids=["reuse", "prefetch"],
     )
     def test_of_uneven_length(self, mode, zero):
         def micro_step(engine, batch):
@@ -207,16 +234,23 @@ class TestWrittenShards(DistributedTest):
 
         assert torch.equal(*self.scores("biases", write, call=lambda engine: forward_backward(engine, batches(1)[0])))
 
-    def test_on_one_rank_before_a_pass_that_doesnt_and_the_advised_cure(self):
-        with engine_for(zero3("all")) as engine, warnings_given() as said:
+    def test_on_one_rank_before_a_pass_that_doesnt_and_a_collective_of_the_scripts(self):
+        """The other rank can't gather, so the pass is stock's. The next one that all ranks meet for sees the write."""
+        with engine_for(zero3("all")) as engine:
             step(engine, 2)
             before = score(engine)
             if dist.get_rank():
                 engine.module.blocks[2].up.weight.ds_tensor.data.add_(0.25)
-            assert score(engine) == before
-            assert [" blocks.2.up.weight " in text for text in said] == [True] * dist.get_rank()
+            assert not on_any_rank(score(engine) != before)
             engine.empty_partition_cache()
             assert score(engine) != before
+
+    def test_a_small_model_sees_it_between_two_forwards(self):
+        with engine_for(zero3(**SMALL_MODEL)) as engine:
+            step(engine, 3)
+            before = engine(batches(1)[0])
+            WRITES["master_weight"](engine.module.blocks[2].up.weight)
+            assert engine(batches(1)[0]) != before
 
     def test_an_edit_of_a_persistent_copy_lasts_as_on_stock(self):
         def micro_step(engine, batch):
@@ -224,110 +258,6 @@ class TestWrittenShards(DistributedTest):
             return forward_backward(engine, batch)
 
         as_on_stock(zero3("biases"), None, micro_step)
-
-
-class Clamping(torch.nn.Linear):
-    calls, through_data = 0, False
-
-    def forward(self, x):
-        self.calls += 1
-        if self.calls > 3:
-            with torch.no_grad():
-                (self.weight.data if self.through_data else self.weight).clamp_(-0.02, 0.02)
-        return super().forward(x)
-
-
-class LateBorrower(Stack):
-    calls, ranks = 0, (0, 1)
-
-    def forward(self, x):
-        self.calls += 1
-        loss = super().forward(x)
-        return (
-            loss + self.blocks[0].up.weight.square().sum()
-            if self.calls > 3 and dist.get_rank() in self.ranks
-            else loss
-        )
-
-
-class TestReadsAndEdits(DistributedTest):
-    def test_a_penalty_on_every_weight_after_warm_up(self):
-        def micro_step(engine, batch):
-            loss = engine(batch)
-            if engine.micro_steps > 2:
-                loss = loss + sum(param.pow(2).sum() for param in engine.module.parameters())
-            engine.backward(loss)
-            return loss
-
-        as_on_stock(zero3(), None, micro_step, 5)
-
-    def test_a_weight_that_a_parent_begins_to_borrow(self):
-        as_on_stock(zero3(), LateBorrower, steps=5)
-
-    def test_a_read_on_one_rank_and_the_advised_cure(self):
-        def read(*_):
-            norms.append(engine.module.blocks[0].up.weight.detach().norm().item())
-
-        norms = []
-        with engine_for(zero3()) as engine, warnings_given() as said:
-            step(engine, 3)
-            with engine.module.blocks[-1].register_forward_hook(read) if dist.get_rank() else contextlib.nullcontext():
-                step(engine, 2)
-            assert [" blocks.0.up.weight " in text for text in said] == [True] * dist.get_rank()
-            with GatheredParameters(engine.module.blocks[0].up.weight):
-                read()
-        assert all(norms[dist.get_rank() :]) and len(norms) == 1 + 2 * dist.get_rank()
-
-    @pytest.mark.parametrize("first_read", [3, 4])
-    def test_a_read_in_a_pass_that_leaves_the_plan(self, first_read):
-        def micro_step(engine, batch):
-            engine.module.skipped = {4} if engine.micro_steps == 4 else set()
-            loss = engine(batch)
-            norm = engine.module.blocks[0].up.weight.data.norm() if engine.micro_steps >= first_read else 0
-            engine.backward(loss)
-            return loss + norm
-
-        as_on_stock(zero3(), None, micro_step, 5)
-
-    def test_a_read_on_one_rank_in_such_a_pass_gathers_nothing(self):
-        with engine_for(zero3()) as engine, warnings_given() as said:
-            step(engine, 3)
-            engine.module.skipped = {4}
-            loss = engine(batches(1)[0])
-            assert not dist.get_rank() or engine.module.blocks[0].up.weight.data.numel() == 0
-            engine.backward(loss)
-        assert [" blocks.0.up.weight " in text for text in said] == [True] * dist.get_rank()
-
-    def test_a_copy_taken_before_backward(self):
-        with engine_for(zero3()) as engine:
-            step(engine, 3)
-            engine(batches(1)[0])
-            twin = copy.deepcopy(engine.module.blocks[0].up.weight)
-        assert type(twin) is torch.nn.Parameter and twin.shape == (WIDTH, WIDTH)
-
-    def test_an_edit_in_a_later_forward(self):
-        with warnings_given(60) as said:
-            as_on_stock(zero3(), with_block(lambda: Clamping(WIDTH, WIDTH, bias=False)), steps=6)
-        assert [" blocks.1.weight " in text for text in said] == [True]
-
-    def test_one_through_data_is_named_and_the_advised_cure(self):
-        with (
-            warnings_given() as said,
-            engine_for(zero3(), with_block(lambda: Clamping(WIDTH, WIDTH, False))) as engine,
-        ):
-            layer = engine.module.blocks[1]
-            layer.through_data = True
-            step(engine, 5)
-            assert [" blocks.1.weight " in text and "sooner" in text for text in said] == [True]
-            with GatheredParameters(layer.weight, modifier_rank=0):
-                layer.weight.data.clamp_(-0.02, 0.02)
-            with GatheredParameters(layer.weight):
-                assert layer.weight.abs().max() == 0.02
-
-    def test_weights_are_plain_parameters_between_steps(self):
-        with engine_for(zero3()) as engine:
-            step(engine, 3)
-            assert {type(param) for param in engine.module.parameters()} == {torch.nn.Parameter}
 
 
 ODD_CONFIGS = {

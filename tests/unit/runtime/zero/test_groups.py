@@ -11,7 +11,17 @@ from harness import DistributedTest
 from harness.faults import coalescing, race_prone
 from harness.models import WIDTH, Block, Stack
 from harness.subject import mechanism
-from harness.training import LAYER, assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
+from harness.training import (
+    LAYER,
+    SMALL_MODEL,
+    assert_same,
+    batches,
+    engine_for,
+    forward_backward,
+    make_config,
+    on_stock,
+    train,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -273,7 +283,9 @@ class TestGroups(DistributedTest):
 
     def test_an_evaluation_never_adopts_them(self):
         gather, counts = mechanism("event_release.gather"), []
-        with engine_for({**CONFIG, "gradient_accumulation_steps": 1}) as engine:
+        with engine_for(
+            make_config(3, {**CONFIG["zero_optimization"], **SMALL_MODEL}, gradient_accumulation_steps=1)
+        ) as engine:
             forward_backward(engine, batches(1)[0])
             engine.step()
             for batch in batches(3):

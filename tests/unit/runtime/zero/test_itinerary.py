@@ -70,6 +70,19 @@ def test_what_all_ranks_have_dropped_goes_at_once_unless_it_has_come_back_before
     assert orders == [[0, 3], [0, 1, 2], [0, 1, 2, 4]]
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_orders_that_keep_changing_dont_make_it_grow_and_a_steady_one_is_planned_again(ranks):
+    rng, learned, planned = random.Random(0), Itinerary(), []
+    for _ in range(300):
+        learned.learn([forward(*rng.sample(range(64), 8)) for _ in range(ranks)], of_all_ranks=ranks == 1)
+        assert len(learned.steps) <= 2 * 64
+        planned.append(not learned.is_erratic)
+    assert sum(planned[100:]) < 20
+    for _ in range(5):
+        learned.learn([forward(*range(8))], of_all_ranks=True)
+    assert not learned.is_erratic and set(range(8)) <= set(order_of(learned))
+
+
 def test_a_stop_is_given_longer_each_time_that_it_comes_back():
     learned, lifetimes = Itinerary(), []
     for _ in range(5):

@@ -1,6 +1,5 @@
 """The gather plan is a pure function of a trace and limits. Seeded traces are played against what it promises."""
 
-import dataclasses
 import random
 
 import pytest
@@ -107,14 +106,12 @@ def test_with_room_for_all_each_weight_is_gathered_once_and_at_the_start(jobs):
         assert not any(later)
 
 
-def test_stock_keeps_all_that_is_used_again_in_a_model_that_fits(jobs):
-    for steps, limits in jobs:
-        whole = sum(weight.numel for weight in {weight for step in steps for weight in step.weights})
-        schedule = plan.GatherPlan(steps, dataclasses.replace(limits, max_live_numel=whole, max_reuse_numel=whole))
-        for index, step in enumerate(steps):
-            for weight in step.weights:
-                used_again = any(weight in later.weights for later in steps[index + 1 :])
-                assert (schedule.reuse(weight.id, index + 1) is not Reuse.NONE) == used_again
+@pytest.mark.parametrize(("prefetch", "by_prefetch"), [(0, []), (1, [3, 4])])
+def test_stock_keeps_what_is_within_the_reuse_distance_and_what_its_prefetch_reaches(prefetch, by_prefetch):
+    steps = [plan.Step([plan.Weight(number, 10, 40)]) for number in (*range(8), *reversed(range(8)))]
+    schedule = plan.GatherPlan(steps, plan.Limits(0, 0, 1000, 60, 50, prefetch))
+    kept = {reuse: [number for number in range(8) if schedule.reuse(number, number + 1) is reuse] for reuse in Reuse}
+    assert (kept[Reuse.IN_STOCKS_PREFETCH], kept[Reuse.ON_STOCK], kept[Reuse.PLANNED]) == (by_prefetch, [5, 6], [7])
 
 
 def test_the_prefetch_distance_ignores_depth_norms_and_embeddings():

@@ -92,7 +92,7 @@ def assert_as_plain_torch(config, route, micro_step=None):
 
 @contextlib.contextmanager
 def calls_counted():
-    """Yields a function that returns the elements reduced and the censuses taken since its last call."""
+    """Yields a function that returns the elements reduced and the polls taken since its last call."""
     wire = mechanism("reduce_ring.wire").Wire
     with (
         mock.patch.object(wire, "reduce", autospec=True, side_effect=wire.reduce) as reduce,
@@ -124,11 +124,8 @@ class TestRanksThatDiffer(DistributedTest):
 
         assert_as_plain_torch(make_config(stage), some_blocks, micro_step)
 
-    def test_strays_that_no_other_rank_has_are_held_until_the_census(self):
-        with (
-            mock.patch.object(mechanism("reduce_ring.sender"), "_STRAY_BYTES", 0),
-            mock.patch.object(mechanism("common.consensus"), "MUSTER_SECONDS", 0.2),
-        ):
+    def test_strays_that_no_other_rank_has_wait_on_the_host_until_the_census(self):
+        with mock.patch.object(mechanism("reduce_ring.sender"), "_STRAY_BYTES", 0):
             assert_as_plain_torch(make_config(2), ROUTES["new_on_one_rank"])
 
 
@@ -143,7 +140,7 @@ class TestManyRanksThatDiffer(DistributedTest):
 class TestRanksThatAgree(DistributedTest):
     world_size = 2
 
-    @pytest.mark.parametrize("stray_bytes", [0, 2**30], ids=["mustered", "held"])
+    @pytest.mark.parametrize("stray_bytes", [0, 2**30], ids=["on_the_host", "on_the_device"])
     @pytest.mark.parametrize("config", ["zero2", "zero2_no_overlap", "zero2_offload", "zero1_unset"])
     def test_an_order_that_keeps_changing_gives_stocks_bits(self, config, stray_bytes):
         def route(_, micro_batch):
@@ -169,8 +166,8 @@ class TestRanksThatAgree(DistributedTest):
         with calls_counted() as count, engine_for(config, Routed) as engine:
             block = 2 * LAYER + 2 * WIDTH
             assert backward([0, 1])[0] == 2 * block
-            assert backward([0, 1]) == (2 * block, 1)
-            assert [backward([0, 1, 4]) for _ in range(2)] == [(3 * block, 1)] * 2
+            assert backward([0, 1]) == (2 * block, 2)  # one for hooks, and the census
+            assert [backward([0, 1, 4]) for _ in range(2)] == [(3 * block, 2)] * 2
             assert [backward([0])[0] for _ in range(9)] == [3 * block] * 8 + [block]
 
 

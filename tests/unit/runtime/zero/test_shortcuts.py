@@ -90,6 +90,19 @@ class TestShortcuts(DistributedTest):
         assert ("weight by weight" in log.getvalue()) == (deepspeed.comm.get_rank() == 0)
         assert_same(run, train(on_stock(config, overlap_comm=False), WIDE))
 
+    def test_running_out_of_memory_is_not_taken_for_a_backend_that_cannot_coalesce(self):
+        collectives, shard = mechanism("event_release.collectives"), torch.ones(1)
+        with (
+            mock.patch.multiple(collectives, _coalesces={}, is_gloo=lambda _: False),
+            mock.patch.object(
+                torch.distributed.ProcessGroup, COALESCED, side_effect=[torch.OutOfMemoryError, None, None]
+            ) as launch,
+        ):
+            with pytest.raises(torch.OutOfMemoryError):
+                collectives.all_gather_each([torch.empty(2)], [shard], None)
+            collectives.all_gather_each([torch.empty(2)], [shard], None)
+        assert launch.call_count == 3  # the probe that the other ranks have made, and then the gather
+
     def test_gloo_gets_no_coalesced_gather(self):
         if torch.distributed.get_backend() != "gloo":
             pytest.skip("the backend is not gloo")

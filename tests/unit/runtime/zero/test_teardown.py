@@ -12,7 +12,7 @@ from harness.faults import race_prone
 from harness.lifetimes import ENGINES, ZERO3, initialize, step, survivors_after, watch
 from harness.models import Stack
 from harness.subject import mechanism
-from harness.training import batches, make_config, on_stock
+from harness.training import SMALL_MODEL, batches, make_config, on_stock
 
 
 class TestTeardown(DistributedTest):
@@ -41,6 +41,8 @@ class TestTeardown(DistributedTest):
     @pytest.mark.parametrize("destroys", [False, True], ids=["dropped", "destroyed"])
     def test_wrapping_again(self, name, destroys):
         config = {**ENGINES[name], "bf16": {}}
+        if name == "stage3_stock_gathers":  # which can't partition a weight that they have in flight
+            config["zero_optimization"] = {**config["zero_optimization"], **SMALL_MODEL}
         reference = initialize(on_stock(config, overlap_comm=False))
         step(reference), step(reference)
         with race_prone():

@@ -13,7 +13,17 @@ from harness import DistributedTest
 from harness.faults import coalescing, race_prone
 from harness.models import WIDTH, Block
 from harness.subject import mechanism
-from harness.training import LAYER, assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
+from harness.training import (
+    LAYER,
+    SMALL_MODEL,
+    assert_same,
+    batches,
+    engine_for,
+    forward_backward,
+    make_config,
+    on_stock,
+    train,
+)
 from harness.uneven import (
     EVERY_BLOCK,
     Mixture,
@@ -41,6 +51,7 @@ CONFIGS = {
     "no_overlap": make_config(3, {"overlap_comm": False}),
     "all_persistent": make_config(3, {"stage3_param_persistence_threshold": 10 * LAYER}),
     "offload": make_config(3, {"offload_optimizer": OFFLOAD, "offload_param": OFFLOAD}),
+    "small_model": make_config(3, SMALL_MODEL),
     "memory_budget": make_config(3, GROUPED, {"memory_budget": "100GB"}),
 }
 
@@ -221,7 +232,7 @@ class TestRanksThatRunOtherModules(DistributedTest):
             engine.step()
             return count()
 
-        config = make_config(3, {"stage3_prefetch_bucket_size": 0}, gradient_accumulation_steps=1)
+        config = {**CONFIGS["no_prefetch"], "gradient_accumulation_steps": 1}
         with engine_for(config, Routed) as engine, traffic() as count:
             block = 2 * LAYER + 2 * WIDTH
             *_, (gathered, reduced, meetings) = [step([0, 2]) for _ in range(2)]
@@ -330,18 +341,16 @@ class TestWorkarounds(DistributedTest):
 class TestRanksThatMakeOtherPasses(DistributedTest):
     world_size = 2
 
-    @pytest.mark.parametrize(("extra", "place"), [("forward", "a backward"), ("micro_batch", "the optimizer's step")])
-    def test_every_rank_is_told_before_a_weight_is_updated(self, extra, place):
+    def test_every_rank_is_told_of_a_further_backward_before_a_weight_is_updated(self):
         with engine_for(make_config(3, gradient_accumulation_steps=1)) as engine:
             for batch in batches(2):
                 forward_backward(engine, batch)
                 engine.step()
             before = whole_weights(engine.module)
-            with pytest.raises(
-                RuntimeError, match=f"numbers of passes.\n  rank 0: in {place}\n  rank 1: in a forward\n"
-            ):
+            places = "rank 0: in the optimizer's step\n  rank 1: in a backward"
+            with pytest.raises(RuntimeError, match=f"numbers of passes.\n  {places}\n"):
                 if dist.get_rank():
-                    engine(batch) if extra == "forward" else forward_backward(engine, batch)
+                    forward_backward(engine, batch)
                 forward_backward(engine, batch)
                 engine.step()
             engine.empty_partition_cache()

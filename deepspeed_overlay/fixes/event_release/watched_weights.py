@@ -1,0 +1,134 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Notices a script's reads of a released ZeRO-3 weight, and its edits of a gathered one. Others decide what follows.
+
+Each watch gives the weight a subclass of its own class for as long as the watch lasts.
+
+Note [Reads and edits]
+    Stock leaves the last layers gathered from their forward until their backward. A script can read them in that time,
+    and backward sees what forward has written to them, as a pruning mask does. We release those weights, so a read
+    gathers the weight again before it runs, and a copy that was edited is not released.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..common import torch_private
+from ..common.operations import name_of_operation, operands_touched
+
+_OF_THE_SHAPE = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "nbytes", "stride", "__len__"}
+_DATA: Any = torch.Tensor.data
+
+
+class _Watched:
+    """The base of the classes that a weight is given while it is watched."""
+
+    own_class: type
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.own_class(*args, **kwargs)  # a copy of the weight is an ordinary one
+
+
+@functools.cache
+def _subclass(watched: type, own_class: type) -> type:
+    return type(own_class.__name__, (watched, own_class), {"own_class": own_class})
+
+
+def _own_class(param: Any) -> type:
+    return param.own_class if isinstance(param, _Watched) else type(param)
+
+
+class Released(_Watched):
+    """A weight that we have released and stock would have gathered. It has its true shape, and reports a read."""
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of_operation(func), kwargs or {}
+        if name in _OF_THE_SHAPE and args and isinstance(args[0], Released):
+            stand_in = torch.empty(vars(args[0])["ds_shape"], dtype=args[0].dtype, device="meta")  # type: ignore[attr-defined]
+            return func(stand_in, *args[1:], **kwargs)
+        finds_its_node = name in ("view_as", "expand_as") and args[0] is args[-1]
+        operands = () if finds_its_node else operands_touched(func, args, kwargs)
+        if not (released := [operand for operand in operands if isinstance(operand, Released)]):
+            with torch_private.without_subclasses():
+                return func(*args, **kwargs)
+        for param in released:
+            if isinstance(param, Released) and (on_read := vars(param)["ds_on_read"]()) is not None:
+                on_read(param)
+            stop_watching_reads(param)
+        return func(*args, **kwargs)  # now with whatever their own classes do
+
+
+def stop_watching_reads(param: Any) -> None:
+    if isinstance(param, Released):
+        param.__class__ = param.own_class
+
+
+class ReadWatch:
+    """The released weights whose reads are reported."""
+
+    def __init__(self, on_read: Callable[[Any], None]) -> None:
+        """``on_read`` is a method. It gets the weight before the operation does, and may gather it."""
+        self._on_read = weakref.WeakMethod(on_read)  # a weight doesn't keep its engine
+        self._watched: dict[int, Any] = {}
+
+    def watch(self, param: Any) -> None:
+        self._watched[param.ds_id] = param
+        vars(param)["ds_on_read"] = self._on_read
+        param.__class__ = _subclass(Released, _own_class(param))
+
+    def clear(self) -> None:
+        while self._watched:
+            stop_watching_reads(self._watched.popitem()[1])
+
+
+class _InUse(_Watched):
+    """A weight in a module's call. A write through ``.data`` raises the version of that alias only."""
+
+    @property
+    @torch.compiler.disable
+    def data(self) -> Any:
+        alias = _DATA.__get__(self)
+        vars(self).setdefault("ds_aliases", []).append(alias)
+        return alias
+
+    @data.setter
+    @torch.compiler.disable
+    def data(self, value: torch.Tensor) -> None:
+        vars(self).setdefault("ds_aliases", []).append(None)
+        _DATA.__set__(self, value)
+
+
+class EditWatch:
+    """The weights that modules are using, and those whose gathered copies the script has changed in this pass."""
+
+    def __init__(self) -> None:
+        self.edited: dict[int, Any] = {}  # by ds_id
+        self._versions: dict[int, int] = {}
+
+    def begin(self, param: Any) -> None:
+        if param.ds_id not in self._versions and not param.ds_persist:
+            self._versions[param.ds_id] = torch_private.version_of(param)
+            param.__class__ = _subclass(_InUse, _own_class(param))
+
+    def end(self, param: Any) -> None:
+        if param.ds_id in self._versions:
+            if self.is_edited(param):
+                self.edited[param.ds_id] = param
+            del self._versions[param.ds_id]
+            vars(param).pop("ds_aliases", None)
+            param.__class__ = _own_class(param)
+
+    def is_edited(self, param: Any) -> bool:
+        version, aliases = torch_private.version_of(param), vars(param).get("ds_aliases")
+        if param.ds_id in self.edited or self._versions.get(param.ds_id, version) != version:
+            return True
+        return aliases is not None and any(
+            alias is None or (not alias.is_inference() and torch_private.version_of(alias)) for alias in aliases
+        )
