@@ -93,7 +93,11 @@ def _footing(package: Path, version: str) -> tuple[seams.Releases, dict[str, str
 
 
 def activate_or_warn() -> None:
-    """The hook's form of ``activate``: the user's ``import deepspeed`` succeeds, unless the fixes are required."""
+    """The hook's form of ``activate``, which warns of a DeepSpeed that can't be fixed.
+
+    The user's ``import deepspeed`` fails only if the fixes are required, or if ``DS_OVERLAY`` has an unknown value.
+    """
+    switched_off()  # raises for an unknown value, which may be a misspelling of "require"
     try:
         activate()
     except (UnsupportedDeepSpeedError, ValueError) as error:

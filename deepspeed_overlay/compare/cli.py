@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ..fixes.common.settings import required
+from ..fixes.common.settings import required, switched_off
 from ..observe import RECORD_VARIABLE
 from . import CompareError, arguments, command, launch
 from .config import DEFAULT_CONFIG, fit_config
@@ -58,6 +58,10 @@ def _interruptible() -> Iterator[None]:
 
 def _compare(args: argparse.Namespace) -> int:
     notes = []
+    try:
+        switched_off()
+    except ValueError as error:
+        raise CompareError(str(error)) from error
     if not required():
         os.environ.pop("DS_OVERLAY", None)  # each run sets its own, and 0 here would skip the check of zero_overlay
     if os.environ.pop(RECORD_VARIABLE, None):

@@ -63,6 +63,9 @@ def _find_route() -> tuple[Route, str | None]:
     try:
         if switched_off():
             return Route.STOCK, "switched off by DS_OVERLAY"
+    except ValueError as error:  # no job would start, on any route
+        raise CompareError(str(error)) from error
+    try:
         with contextlib.suppress(ImportError):  # activate() words this failure
             import deepspeed  # noqa: F401
         hooked = bool(seams.installed())

@@ -78,6 +78,25 @@ def test_hook_warns_once_and_lets_the_import_succeed(tmp_path, variables, warnin
     assert len(run.stderr.splitlines()) == run.stderr.count("found DeepSpeed 0.1.2") == warnings
 
 
+def test_an_unknown_switch_stops_the_import_on_every_rank():
+    run = python("-c", HOOK + "import deepspeed; print('imported')", DS_OVERLAY="required", LOCAL_RANK="1")
+    assert run.returncode == 1 and "imported" not in run.stdout
+    assert run.stderr.splitlines()[-1].startswith("ValueError: DS_OVERLAY='required' is neither on")
+
+
+def test_an_unknown_switch_is_nothing_to_a_process_without_deepspeed():
+    script = HOOK + "import torch.distributed.checkpoint.state_dict, accelerate.utils.dataclasses; print('imported')"
+    run = python("-c", script, DS_OVERLAY="required")
+    assert (run.returncode, run.stdout) == (0, "imported\n") and "DS_OVERLAY" not in run.stderr
+
+
+@patches_route
+def test_an_unknown_switch_stops_a_patched_tree_as_it_reads_the_config():
+    script = "from deepspeed.runtime.config import DeepSpeedConfig; DeepSpeedConfig({'train_batch_size': 1})"
+    run = python("-c", script, DS_OVERLAY="required")
+    assert run.returncode == 1 and "ValueError: DS_OVERLAY='required' is neither on" in run.stderr
+
+
 def test_hook_imports_nothing_heavy():
     run = python("-c", HOOK + "import sys; print(*sys.modules)")
     assert "deepspeed_overlay.import_hook" in run.stdout.split()

@@ -38,7 +38,10 @@ def test_switched_off():
 
 
 def test_misspelt_switch():
-    assert_stock(status(MODULE, DS_OVERLAY="of"), "DS_OVERLAY='of'")
+    run = python(*HOOKED, DS_OVERLAY="required")
+    (line,) = run.stderr.splitlines()
+    assert (run.returncode, run.stdout) == (2, "")
+    assert line.startswith("ds_overlay status: DS_OVERLAY='required' is neither on")
 
 
 def test_unsupported_version(tmp_path):

@@ -82,6 +82,14 @@ def test_bad_input_gets_one_line(folder, monkeypatch, capsys, arguments, message
     assert line.startswith("compare.sh: ") and message in line
 
 
+@pytest.mark.parametrize("arguments", [[], ["--", "true"]])
+def test_an_unknown_switch_gets_one_line(monkeypatch, capsys, arguments):
+    monkeypatch.setenv("DS_OVERLAY", "required")
+    assert cli.main(arguments) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("compare.sh: DS_OVERLAY='required' is neither on")
+
+
 def test_different_losses_fail_and_keep_the_logs(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(launch, "run", lambda job, fixes, *_: Run([RankResult([1.0 + fixes], 1, 1.0, 0)], []))
