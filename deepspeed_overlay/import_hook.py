@@ -1,5 +1,6 @@
 """Applies each fix as soon as the import of its module finishes. Installed by the .pth file."""
 
+import os
 import sys
 
 TYPE_CHECKING = False  # importing typing would slow every interpreter start
@@ -15,6 +16,7 @@ _NEIGHBOURS = _STATE_DICT, _ACCELERATE, _LAUNCHER = (
     "accelerate.utils.dataclasses",
     "deepspeed.launcher.runner",
 )
+_native_writers: dict[str, str] = {}  # by module, and only under ds_overlay compare
 
 
 class OverlayFinder:
@@ -23,7 +25,7 @@ class OverlayFinder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name != _DEEPSPEED and name not in _NEIGHBOURS:
+        if name != _DEEPSPEED and name not in _NEIGHBOURS and name not in _native_writers:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
@@ -63,11 +65,22 @@ def _fix_neighbour(module: "ModuleType") -> None:
         from .compat.launcher_exports import export_our_settings
 
         export_our_settings(module)
+    elif hasattr(module, writer := _native_writers.get(module.__name__, "")):
+        from .observe import file_guard, steps
+
+        steps.wrap(module, writer, file_guard.native_write)
 
 
 def install() -> None:
     if not any(isinstance(finder, OverlayFinder) for finder in sys.meta_path):
         sys.meta_path.insert(0, OverlayFinder())
-    for name in _NEIGHBOURS:
+    if os.environ.get("DS_OVERLAY_TRIAL") and not _native_writers:
+        from .observe import file_guard
+
+        file_guard.install()
+        _native_writers.update(
+            {"torch": "save", "safetensors": "serialize_file", "safetensors.torch": "serialize_file"}
+        )
+    for name in (*_NEIGHBOURS, *_native_writers):
         if name in sys.modules:
             _fix_neighbour(sys.modules[name])

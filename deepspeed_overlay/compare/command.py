@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from ..observe import TRIAL_STEPS_VARIABLE, TRIAL_VARIABLE
+from ..observe import TRIAL_STEPS_VARIABLE, TRIAL_VARIABLE, file_guard
 from . import CompareError
 from .job import CommandJob, Machine, RankResult, Run, fixes_logged, switch
 
@@ -26,6 +26,7 @@ def run(
 ) -> tuple[CommandJob, Run]:
     """``folder`` is created, and holds the output afterwards. ``patience`` is for the start, and for each step."""
     folder.mkdir()
+    file_guard.list_file(folder).touch()
     log = folder / "output.log"
     env = {**os.environ, "DS_OVERLAY": switch(fixes), "PYTHONUNBUFFERED": "1"}
     env |= {TRIAL_VARIABLE: str(folder), TRIAL_STEPS_VARIABLE: str(steps)}
@@ -41,7 +42,8 @@ def run(
         problem = _watch(process, folder, steps, patience, show)
         found = None if problem else _read(folder / "results")
     finally:
-        _end_all(process, folder)
+        for path in _end_all(process, folder):
+            show(f"couldn't remove {path}, which this run created. Remove it if your job could resume from it.")
     if found is None:
         with log.open(errors="replace") as lines:
             end = "".join(collections.deque(lines, _SHOWN_LINES)).rstrip()
@@ -68,6 +70,8 @@ def _watch(
         if (latest := _read(folder / "progress")) != made:
             made, deadline = latest, time.monotonic() + patience
             show(f"step {made} of {steps}" if made else "the engine has started")
+        if (folder / "stopped").exists() and (reason := (folder / "stopped").read_text(errors="replace")):
+            return reason
         if (folder / "results").exists():
             return None
         if code is not None or time.monotonic() > deadline:
@@ -89,7 +93,7 @@ def _read(path: Path) -> Any:
     return json.loads(path.read_text()) if path.exists() else None
 
 
-def _end_all(process: subprocess.Popen[bytes], folder: Path) -> None:
+def _end_all(process: subprocess.Popen[bytes], folder: Path) -> list[Path]:
     """Asks first, so that a launcher can end its ranks on other nodes. A second Ctrl-C waits until that is done."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
     try:
@@ -104,6 +108,7 @@ def _end_all(process: subprocess.Popen[bytes], folder: Path) -> None:
                 _send(signal.SIGKILL, known)
             time.sleep(0.05)
         process.poll()
+        return file_guard.remove(file_guard.listed(folder))  # what couldn't be removed
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 

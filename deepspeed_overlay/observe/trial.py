@@ -14,14 +14,17 @@ from typing import Any, NoReturn
 import torch
 
 from ..fixes.common.settings import switched_off
+from . import file_guard
 from .meter import Meter
-from .steps import Observer
+from .steps import Observer, wrap
 
 _PEERS_SECONDS = 1.0  # for them to finish the last collective
 _PATIENCE_SECONDS = 60.0
 
 
 class Trial(Observer):
+    """One run of the comparison, as one rank sees it."""
+
     def __init__(self, folder: Path, steps: int) -> None:
         self._folder = folder
         self._steps = steps
@@ -30,6 +33,7 @@ class Trial(Observer):
         self._made = self._skipped = 0
 
     def engine_is_ready(self, engine: Any) -> None:
+        _skip_saves(engine)
         if not self._has_begun:
             self._meter = Meter(torch.device(engine.device))
             self._hand_in("progress", 0)
@@ -57,6 +61,9 @@ class Trial(Observer):
         ranks: list[Any] = [None] * torch.distributed.get_world_size()
         own = {"results": results, "card": _card(torch.device(engine.device)), "is_stock": switched_off()}
         torch.distributed.all_gather_object(ranks, own)
+        for _ in range(2):  # compare can't reach other nodes, and one rank's folder may hold another's files
+            file_guard.remove(set(file_guard.created_here))
+            torch.distributed.barrier()
         self._hand_in("results", {"config": _config(engine), "ranks": ranks})
         time.sleep(_PEERS_SECONDS)
         # The results go once the launcher has been stopped. Until then it would go on with its next command.
@@ -71,6 +78,16 @@ class Trial(Observer):
             draft = self._folder / f"draft-{uuid.uuid4()}"
             draft.write_text(json.dumps(value))
             draft.replace(self._folder / name)
+
+
+def _skip_saves(engine: Any) -> None:
+    """A save that is skipped removes no older checkpoint either."""
+    for name in ("save_checkpoint", "save_16bit_model"):
+        wrap(type(engine), name, lambda *_, **__: True)
+    if trainer := sys.modules.get("transformers.trainer"):
+        wrap(trainer.Trainer, "_save_checkpoint", lambda *_, **__: None)
+    if accelerate := sys.modules.get("accelerate.accelerator"):
+        wrap(accelerate.Accelerator, "save_state", lambda *_, **__: None)
 
 
 def _card(device: torch.device) -> tuple[str, str] | None:
