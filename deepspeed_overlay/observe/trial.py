@@ -83,11 +83,17 @@ class Trial(Observer):
 def _skip_saves(engine: Any) -> None:
     """A save that is skipped removes no older checkpoint either."""
     for name in ("save_checkpoint", "save_16bit_model"):
-        wrap(type(engine), name, lambda *_, **__: True)
+        wrap(type(engine), name, _make_only_the_folder)
     if trainer := sys.modules.get("transformers.trainer"):
         wrap(trainer.Trainer, "_save_checkpoint", lambda *_, **__: None)
     if accelerate := sys.modules.get("accelerate.accelerator"):
         wrap(accelerate.Accelerator, "save_state", lambda *_, **__: None)
+
+
+def _make_only_the_folder(stock: object, engine: object, save_dir: str, *_: Any, **__: Any) -> bool:
+    """The script may go on to write files of its own there."""
+    os.makedirs(save_dir, exist_ok=True)
+    return True
 
 
 def _card(device: torch.device) -> tuple[str, str] | None:

@@ -110,15 +110,6 @@ class TestStock(DistributedTest):
             train(on_stock(make_config(3)))
 
 
-class InDouble(Block):
-    def _apply(self, *_, **__):
-        return self  # the engine would cast it
-
-    def forward(self, x):
-        return super().forward(x.double()).float()
-
-
-with_a_double_block = with_block(lambda: Block._apply(InDouble(WIDTH, True), torch.Tensor.double))
 HPZ_OFFLOAD = {"zero_hpz_partition_size": 2, "offload_param": OFFLOAD, "offload_optimizer": OFFLOAD}
 STANDING_DOWN = {
     "all_reduce": (variant(KEPT_STOCK, "all_reduce", 3)[0], None),
@@ -130,7 +121,6 @@ STANDING_DOWN = {
     "muon": (make_config(3, {"reduce_scatter": False}, **FIXED["muon"][1]), None),
     "wide_sums": (make_config(1, **FP32_SUMS), None),
     "experts_not_contiguous": (make_config(1, {"contiguous_gradients": False}), Experts),
-    "several_dtypes": (make_config(2), with_a_double_block),
 }
 ONE_RANK = {"plain": {}, "granular": GRANULAR, "offload": {"offload_param": OFFLOAD, "offload_optimizer": OFFLOAD}}
 

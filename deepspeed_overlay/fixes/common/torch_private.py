@@ -96,6 +96,13 @@ def count_views(tensor: torch.Tensor) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 2  # it, and ``storage``
 
 
+def forbid_access(tensor: torch.Tensor, message: str) -> bool:
+    """Frees its storage, and has any kernel that reads it raise ``message``. Returns False on a build with no CUDA."""
+    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        forbid(tensor.untyped_storage()._cdata, message)
+    return forbid is not None
+
+
 def has_views(tensor: torch.Tensor) -> bool:
     return count_views(tensor) > 0
 

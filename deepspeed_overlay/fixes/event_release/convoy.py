@@ -25,8 +25,8 @@ Note [Leaving word]
     A forward may raise on one rank after its last gather, as in the loss, and the script may then have the ranks vote
     to skip the batch. The others are at the closing meeting, which must go before that vote. So a rank with nothing
     else to send leaves its word there. It doesn't wait, since the others may never come, and the error wouldn't show.
-    Nor can it join in what follows a meeting, so the ranks learn nothing from that leg. If the others have a
-    collective of the model's still to make on the same group, the word is paired with that, and the job fails.
+    Nor can it join in what follows a meeting, so the ranks learn nothing from that leg. It leaves no word if
+    the others may have a collective of the model's still to make, which the script's handler may then make too.
 """
 
 import functools
@@ -62,6 +62,7 @@ class Convoy:
         self._consensus = consensus
         self._limits = limits
         self._model_communicates = False  # whether a leg has had collectives other than ours
+        self._ends_in_collective = False  # whether a forward has had one after its last gather
         self._small_model: frozenset[int] = frozenset()  # the weights that its forward uses, if they are few
         self._begins_pass = False
         self._backwards = 0  # since the last forward
@@ -207,8 +208,11 @@ class Convoy:
     def leave(self) -> None:
         """As ``abandon``, where the forward has raised. See Note [Leaving word]."""
         assert self.place is not None
+        follower = self._follower
+        has_steps_left = follower is None or not follower.is_at_the_end
+        may_owe = self._ends_in_collective or (self._model_communicates and has_steps_left)
         try:
-            if self.rounds.outbox.is_empty() and (self._follower is None or self._follower.has_sent_all()):
+            if not may_owe and self.rounds.outbox.is_empty() and (follower is None or follower.has_sent_all()):
                 self.rounds.meetings.leave_word(self._finish(self.place, was_abandoned=True))
                 self.on_plan = False  # its position is now that of the ranks that have closed the leg
         finally:
@@ -218,8 +222,8 @@ class Convoy:
         if (place := self._unclosed) is None:
             return
         was_abandoned, self.place, self._unclosed = self.place is None, place, None
-        if not was_abandoned:
-            self._note_other_collectives()
+        if not was_abandoned and self._note_other_collectives():
+            self._ends_in_collective |= place == Place.FORWARD
         try:
             least, most = self.rounds.close(self._finish(place, was_abandoned))
         except OutOfMemoryError:  # the others are still waiting for this rank to close it
@@ -277,9 +281,11 @@ class Convoy:
         self.rounds.ask(Word(self.place, works=1), weights, gradients, reads)
         self._collectives = count_collectives()
 
-    def _note_other_collectives(self) -> None:
+    def _note_other_collectives(self) -> bool:
         """Off the plan, as in the first pass, any collective since the last request is the model's own."""
-        self._model_communicates |= self._collectives is not None and self._collectives != count_collectives()
+        has_any = self._collectives is not None and self._collectives != count_collectives()
+        self._model_communicates |= has_any
+        return has_any
 
     def _note(self, *visits: Visit) -> None:
         if len(self._trace) < _LONGEST_TRACE:

@@ -45,6 +45,10 @@ class Follower:
         self._launched = 0
         self._skipped: set[int] = set()
 
+    @property
+    def is_at_the_end(self) -> bool:
+        return self.cursor == len(self._course.itinerary.steps)
+
     def reuse(self, ds_id: int) -> Reuse:
         return self._course.plan.reuse(ds_id, self._course.first + self.cursor)
 

@@ -8,7 +8,8 @@ Each watch gives the weight a subclass of its own class for as long as the watch
 Note [Reads and edits]
     Stock leaves the last layers gathered from their forward until their backward. A script can read them in that time,
     and backward sees what forward has written to them, as a pruning mask does. We release those weights, so a read
-    gathers the weight again before it runs, and a copy that was edited is not released.
+    gathers the weight again before it runs, and a copy that was edited is not released. A reader that
+    ignores the weight's class, as TorchScript does, finds a storage that raises an error.
 """
 
 import functools
@@ -17,11 +18,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
 from ..common import torch_private
 from ..common.operations import name_of_operation, operands_touched
 
 _OF_THE_SHAPE = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "nbytes", "stride", "__len__"}
+_UNSEEN_READ = (
+    "This is a weight that ZeRO-3 has released until backward, and it was given straight to torch.tensor, TorchScript "
+    "or an extension. Pass `weight[...]` instead, which gathers it."
+)
 _DATA: Any = torch.Tensor.data
 
 
@@ -68,6 +74,22 @@ class Released(_Watched):
 def stop_watching_reads(param: Any) -> None:
     if isinstance(param, Released):
         param.__class__ = param.own_class
+        if vars(param)["ds_status"] is ZeroParamStatus.NOT_AVAILABLE:
+            param.data = no_data(param.dtype, param.device)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def no_data(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """What DeepSpeed leaves in a released weight."""
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)
+
+
+@functools.cache
+def _unreadable(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        tensor = torch.empty(1, dtype=dtype, device=device)
+    return tensor if torch_private.forbid_access(tensor, _UNSEEN_READ) else no_data(dtype, device)
 
 
 class ReadWatch:
@@ -81,6 +103,7 @@ class ReadWatch:
     def watch(self, param: Any) -> None:
         self._watched[param.ds_id] = param
         vars(param)["ds_on_read"] = self._on_read
+        param.data = _unreadable(param.dtype, param.device)
         param.__class__ = _subclass(Released, _own_class(param))
 
     def clear(self) -> None:

@@ -14,7 +14,6 @@ Note [Parked weights]
 """
 
 import enum
-import functools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +25,7 @@ from ..common import upstream_state
 from ..common.streams import Stream, current_stream
 from ..common.torch_private import OutOfMemoryError
 from .gather import GatheredWeight, WeightGatherer
-from .watched_weights import stop_watching_reads
+from .watched_weights import no_data, stop_watching_reads
 
 _NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
 
@@ -130,7 +129,7 @@ class WeightStates:
         is_ours = residence.copy is not None and residence.state not in _PRIVATE
         if param.ds_id in self.parks and not is_stale and is_ours and param.ds_status is not _NOT_AVAILABLE:
             residence.state, residence.unclaimed = State.PARKED, param.data
-            param.ds_status, param.data = _NOT_AVAILABLE, _no_data(param.dtype, param.device)
+            param.ds_status, param.data = _NOT_AVAILABLE, no_data(param.dtype, param.device)
             return True
         self._held.pop(param.ds_id, None)
         needs_secondary = param.ds_zero_param_process_group is not None and param.ds_secondary_tensor is None
@@ -140,7 +139,7 @@ class WeightStates:
             _partition(param)  # DeepSpeed gathered it, or must cut hpZ's secondary shard from it
         else:
             residence.state, residence.copy = State.RELEASED, None
-            param.ds_status, param.data = _NOT_AVAILABLE, _no_data(param.dtype, param.device)
+            param.ds_status, param.data = _NOT_AVAILABLE, no_data(param.dtype, param.device)
         return True
 
     def discard_prefetched(self) -> None:
@@ -172,9 +171,3 @@ def unpark(params: Iterable[Any]) -> None:
 
 def is_gathered(param: Any) -> bool:
     return param.ds_status is not _NOT_AVAILABLE
-
-
-@functools.cache
-def _no_data(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return torch.empty(0, dtype=dtype, device=device)

@@ -120,6 +120,28 @@ class TestSkippedBatches(DistributedTest):
         assert_same(train(config, Tripping, 2, micro_step), train(on_stock(config, overlap_comm=False), Tripping))
 
 
+class TestCollectivesOfTheModel(DistributedTest):
+    @pytest.mark.parametrize("block", [4, 5])
+    def test_a_rank_that_raises_before_one_makes_it_in_its_handler(self, block):
+        def micro_step(engine, batch):
+            def trip(number):
+                if number == block and failing:
+                    raise failing.pop()
+                if number == block:
+                    on_any_rank(False)
+
+            failing = [torch.OutOfMemoryError] * ((engine.micro_steps, dist.get_rank()) == (4, 1))
+            with mock.patch.object(engine.module, "trip", trip):
+                try:
+                    return forward_backward(engine, batch)
+                except torch.OutOfMemoryError:
+                    on_any_rank(True)
+            return forward_backward(engine, batch)
+
+        config = make_config(3, {"stage3_prefetch_bucket_size": 32 * LAYER})
+        assert_same(train(config, Tripping, 3, micro_step), train(on_stock(config, overlap_comm=False), Tripping, 3))
+
+
 class TestHpz(DistributedTest):
     @pytest.mark.parametrize("loads", [False, True], ids=["save", "load"])
     def test_a_checkpoint_after_a_forward_has_raised(self, tmp_path, loads):

@@ -172,6 +172,22 @@ class Communicating(Stack):
         return x.square().mean()
 
 
+class TestReadsThatIgnoreTheClass(DistributedTest):
+    device = "cuda"
+
+    @pytest.mark.filterwarnings("ignore:To copy construct")
+    def test_they_raise_and_the_advised_cure_gathers(self):
+        with engine_for(zero3(LARGE), MODEL) as engine:
+            step(engine, 3)
+            loss, weight = engine(batches(1)[0]), late_weight(engine)
+            for read in (torch.tensor, torch.jit.script(torch.nn.Tanh())):
+                with pytest.raises(RuntimeError, match="released until backward"):
+                    read(weight)
+            assert torch.tensor(weight[...]).shape == (WIDTH, WIDTH)
+            engine.backward(loss)
+            assert [param.numel() for param in engine.module.parameters()] == [0] * 12
+
+
 class TestReadsThatCannotBeServed(DistributedTest):
     def test_the_other_rank_waits_in_a_collective_of_the_scripts(self):
         with engine_for(zero3(LARGE), MODEL) as engine:
