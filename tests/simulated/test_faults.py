@@ -64,7 +64,7 @@ class TestFaults(DistributedTest):
 
         def all_reduce(tensor, real=deepspeed.comm.all_reduce, **options):
             """Spares the small poll that comes before any gradient is taken."""
-            return fail() if tensor.numel() > 3 else real(tensor, **options)
+            return fail() if tensor.numel() > 2 else real(tensor, **options)
 
         for config in (on_stock(make_config(2)), make_config(2)):
             # The refused backward may race, on stock too, but its gradients are never used.

@@ -58,7 +58,8 @@ class Consensus:
         with self._on_its_stream():
             tensor = self._on_device(_with_negatives(numbers), torch.int64)
             work = dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=self.group, async_op=True)
-        return PendingExtremes(work.is_completed, functools.partial(self._end_extremes, tensor, work))
+        is_done = getattr(work, "work", work).is_completed  # DeepSpeed wraps one that it takes through the host
+        return PendingExtremes(is_done, functools.partial(self._end_extremes, tensor, work))
 
     def differs(self, number: int) -> bool:
         least, most = self.extremes([number])

@@ -57,7 +57,7 @@ def attach_gather_schedule(engine: Any, optimizer: Any, more_obstacles: Obstacle
         gradients = _attach_gradient_release(engine, optimizer, limits) if trains else None
         schedule = GatherSchedule(offload.module, limits, gatherer, consensus, gradients, budget_bytes)
         coordinator.module_hooks = ModuleHooks(offload.module, schedule, gradients)
-        watch_for_stalls(engine, coordinator.module_hooks.activity, schedule.convoy.rounds.meetings.deadlocks.look)
+        watch_for_stalls(engine, coordinator.module_hooks.activity, schedule.convoy.rounds.meetings.deadlocks.answer)
         coordinator.fences_shard_writes = False  # the schedule orders its own gathers
         for handle in (*offload.forward_hooks, *offload.backward_hooks):
             handle.remove()

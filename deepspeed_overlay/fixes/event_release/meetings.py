@@ -28,7 +28,7 @@ class Word(NamedTuple):
     works: int = 0  # it may yet ask for something in this leg
     request: int = 0  # a digest of what it asks for now
     holdings: int = 0  # and of what it has
-    name: int = 0  # random, and the greatest names this meeting
+    token: int = 0  # random, and the greatest identifies this meeting
     # As a leg opens.
     frozen: int = 0
     begins_pass: int = 0
@@ -78,11 +78,11 @@ class Meetings:
         if (blocked := self.deadlocks.wait_until(pending.is_done)) is not None:
             raise RuntimeError(
                 f"ZeRO-3's ranks wait for each other. This rank needs them all {self._describe(word.place)}, and rank "
-                f"{blocked} has gone on to another collective. A call that gathers weights takes every rank, so give "
-                "each as many batches, or make the call inside `with deepspeed.zero.GatheredParameters(...):`."
+                f"{blocked} has ended, or gone on to another collective. A call that gathers weights takes every "
+                "rank, so give each as many batches, or make the call inside `GatheredParameters`."
             )
         least, most = (Word(*numbers) for numbers in pending.result())
-        self.deadlocks.after_all_reduce(most.name)
+        self.deadlocks.after_all_reduce(most.token)
         if (least.place, most.place) == (Place.BACKWARD, Place.STEP):  # any other pair of places can be served
             raise RuntimeError(
                 f"ZeRO-3's ranks have made different numbers of passes.\n  {self._whereabouts(word.place)}\n"
@@ -99,7 +99,7 @@ class Meetings:
 
     def _launch(self, word: Word) -> PendingExtremes:
         self.deadlocks.before_launch()
-        pending = self._consensus.begin_extremes(word._replace(sent=self.sent, name=1 + secrets.randbits(62)))
+        pending = self._consensus.begin_extremes(word._replace(sent=self.sent, token=1 + secrets.randbits(62)))
         self.note_sent()
         return pending
 

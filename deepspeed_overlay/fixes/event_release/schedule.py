@@ -30,7 +30,7 @@ from .parking import Parking
 from .plan import Limits
 from .rounds import Rounds
 from .route import Place
-from .shard_watch import ShardWatch
+from .shard_watch import ShardWatch, differ_from_their_shards
 from .slack import Slack
 from .watched_weights import ReadWatch
 from .weight_states import State, WeightStates, is_gathered, unpark
@@ -89,7 +89,7 @@ class GatherSchedule:
         self._follows_backward = False
         if self.parking is not None:
             self._written.update(self.parking.begin_pass(convoy.rounds.params.values(), self._limits.outlier_bytes))
-        has_writes = self._note_writes()
+        has_writes = self._note_writes(self._kept_by_a_training_forward())
         if regroups or not all(map(is_gathered, needed)) or (has_writes and convoy.find_blocked_rank() is None):
             self._open_forward()
         self.watch_shards()
@@ -164,10 +164,8 @@ class GatherSchedule:
 
     def watch_shards(self) -> None:
         """The weights that will outlast this pass are as new as their shards, unless they are watched already."""
-        evaluating = self.copies.evaluating
-        kept = self._weights.having(State.KEPT) if evaluating or self.convoy.keeps_model else []
-        for params, by_value in ((self._persistent, True), (kept, evaluating)):  # backward will likely drop the others
-            self._shards.watch((p for p in params if is_gathered(p) and not upstream_state.held_by_user(p)), by_value)
+        lasting = self._persistent + (self._weights.having(State.KEPT) if self.copies.evaluating else [])
+        self._shards.watch(param for param in lasting if is_gathered(param) and not upstream_state.held_by_user(param))
 
     def end_checkpoint(self) -> None:
         """DeepSpeed has dropped hpZ's secondary shards, and gathered the persistent weights."""
@@ -242,9 +240,15 @@ class GatherSchedule:
         self._call_is_silent &= place == Place.BACKWARD
         self.convoy.start(place, holdings_changed)
 
-    def _note_writes(self) -> bool:
+    def _kept_by_a_training_forward(self) -> list[Any]:
+        """A backward usually drops these, so they get no snapshot. An edited copy can't stand in for one."""
+        kept = (param for param in self._weights.having(State.KEPT) if not self._shards.watches_any([param]))
+        return [p for p in kept if p.ds_id not in self.copies.edits.edited and not upstream_state.held_by_user(p)]
+
+    def _note_writes(self, unwatched: Sequence[Any] = ()) -> bool:
         """Returns whether this rank has written a shard since it last looked."""
-        written = self._shards.changed()
+        copies = [(param, param.data) for param in unwatched]
+        written = differ_from_their_shards(copies, self._limits.outlier_bytes // 4) + self._shards.changed()
         self._written.update(param.ds_id for param in written)
         return bool(written)
 
@@ -254,6 +258,6 @@ class GatherSchedule:
             names = (name for name, other in self._model.named_parameters() if other is param)
             raise RuntimeError(
                 f"The script reads the weight {next(names, param.ds_id)}, which ZeRO-3 has released until backward. "
-                f"Gathering it takes every rank, and rank {blocked} has gone on to another collective without reading "
-                "it. Read it on every rank, or inside `with deepspeed.zero.GatheredParameters(weight):` on every rank."
+                f"Gathering it takes every rank, and rank {blocked} has ended, or gone on to another collective. "
+                "Read it on every rank, or inside `with deepspeed.zero.GatheredParameters(weight):` on every rank."
             )

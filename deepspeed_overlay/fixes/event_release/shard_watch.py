@@ -26,19 +26,16 @@ _Item = TypeVar("_Item")
 
 
 class _Snapshot:
-    """The versions of some shards, and if ``by_value`` a copy of their bytes."""
+    """The versions and the bytes of some shards."""
 
-    def __init__(self, params: list[Any], by_value: bool) -> None:
+    def __init__(self, params: list[Any]) -> None:
         self.params = params
         # A write may leave this rank's numbers as they are and change another's. All ranks should notice it.
         self._versions = [version_of(param.ds_tensor) for param in params]
-        self._bytes = self._read() if by_value else None
+        self._bytes = self._read()
 
     def changed(self) -> list[Any]:
-        versions = [version_of(param.ds_tensor) for param in self.params]
-        if self._bytes is None:
-            return [param for param, new, old in zip(self.params, versions, self._versions, strict=True) if new != old]
-        now = self._read().to(self._bytes.device)
+        now, versions = self._read().to(self._bytes.device), [version_of(param.ds_tensor) for param in self.params]
         if versions == self._versions and torch.equal(now, self._bytes):
             return []
         sizes = [param.ds_tensor.nbytes for param in self.params]
@@ -58,11 +55,11 @@ class ShardWatch:
     def watches_any(self, params: Iterable[Any]) -> bool:
         return bool(self._watched) and any(getattr(param, "ds_id", None) in self._watched for param in params)
 
-    def watch(self, params: Iterable[Any], by_value: bool) -> None:
+    def watch(self, params: Iterable[Any]) -> None:
         """Those of ``params`` that aren't watched yet have just been gathered."""
         new = {param.ds_id: param for param in params if param.ds_id not in self._watched}
         self._watched.update(new)
-        self._snapshots += [_Snapshot(lot, by_value) for lot in _in_lots(new.values(), lambda p: p, _SNAPSHOT_BYTES)]
+        self._snapshots += map(_Snapshot, _in_lots(new.values(), lambda param: param, _SNAPSHOT_BYTES))
 
     def changed(self) -> list[Any]:
         """The gathered weights whose shards have been written. The others must be given to ``watch`` again."""

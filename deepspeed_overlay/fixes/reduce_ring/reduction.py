@@ -150,8 +150,7 @@ class RingReduction:
             return False
         if not self._has_polled:
             has_hooks = self.hooks.has_hooks()
-            self._wire.begin_backward()
-            together = self._hook_poll.all_send_for_hooks(has_hooks)
+            together = self._hook_poll.goes_in_rounds(has_hooks, self._sender.backward_communicates)
             self._has_polled = True
             self._sender.in_rounds |= together and self._takes_in_backward
             self.hooks.begin_backward(together or has_hooks)
@@ -176,7 +175,6 @@ class RingReduction:
             if weight not in self._arrived and self._if_ready(weight.param) is not None:
                 self._send(weight)
         self._sender.close(objects=trial_failed)
-        self._wire.end_backward()
         self._arrived.clear()
         self._has_polled = False
 

@@ -28,6 +28,7 @@ _STRAY_BYTES = 128 * 2**20  # that may always stay on the device
 class _Census(NamedTuple):
     anyone_goes_on: bool
     anyone_objects: bool
+    anyone_communicates: bool
     arrivals: list[int]
     held: list[int]
 
@@ -36,9 +37,10 @@ class Sender:
     def __init__(self, weights: Sequence[Weight], wire: Wire, bucket_bytes: int, stray_bytes: int) -> None:
         self.bucket_bytes = bucket_bytes
         self.in_rounds = True
+        self.backward_communicates = True  # whether it may have collectives of its own, on any rank
         self._weights = weights
         self._wire = wire
-        self._ballot = wire.new_ballot(2 + 2 * len(weights))
+        self._ballot = wire.new_ballot(3 + 2 * len(weights))
         self._order = SendOrder(weights, bucket_bytes)
         self._most_stray_bytes = max(stray_bytes, _STRAY_BYTES)
         self._most_waiting_bytes = bucket_bytes * len(set(map(kind_of, weights)))  # a bucket of each kind is filling
@@ -86,6 +88,7 @@ class Sender:
             self._send_next()
         self._objects = objects
         self._closing = self._take_census(goes_on=False)
+        self._wire.stop_counting()
 
     def settle(self) -> bool:
         """Sends what is left of a closed backward, and begins the next. Returns whether any rank objected to it."""
@@ -100,17 +103,23 @@ class Sender:
             self._send_held(census)
         self._order.end_backward(census.arrivals, missed=self.in_rounds or any(census.held))
         self._filled = [0] * len(self._order.buckets)
+        self.backward_communicates = census.anyone_communicates
         self._next = self._stray_bytes = 0
         self.in_rounds, self._objects = not self._filled, False
+        self._wire.stop_counting()
         return census.anyone_objects
 
     def _take_census(self, goes_on: bool) -> Poll:
         held = [weight.number in self._held for weight in self._weights]
-        return self._wire.poll(self._ballot, [goes_on, self._objects, *self._order.arrivals, *held])
+        return self._wire.poll(
+            self._ballot,
+            [goes_on, self._objects, self._wire.has_seen_other_collectives(), *self._order.arrivals, *held],
+        )
 
     def _read(self, poll: Poll) -> _Census:
-        goes_on, objects, *rest = poll.result()
-        return _Census(bool(goes_on), bool(objects), rest[: len(self._weights)], rest[len(self._weights) :])
+        goes_on, objects, communicates, *rest = poll.result()
+        arrivals, held = rest[: len(self._weights)], rest[len(self._weights) :]
+        return _Census(bool(goes_on), bool(objects), bool(communicates), arrivals, held)
 
     def _send_held(self, census: _Census) -> None:
         weights = [weight for weight in self._weights if census.held[weight.number]]
@@ -125,5 +134,6 @@ class Sender:
     def _send(self, bucket: Bucket) -> None:
         self._held_bytes -= sum(weight.nbytes for weight in bucket.weights if weight.number in self._held)
         self._lost_a_bucket = True  # if this raises
-        self._wire.reduce(bucket, [self._held.pop(weight.number, None) for weight in bucket.weights])
+        pieces = [self._held.pop(weight.number, None) for weight in bucket.weights]
+        self._wire.reduce(bucket, pieces, self.backward_communicates)
         self._lost_a_bucket = False

@@ -69,7 +69,6 @@ class Wire:
         self._overlap_was_asked = bool(optimizer.overlap_comm)
         self._token = self.new_ballot(1).on_device
         # See Note [One order across communicators].
-        self.backward_communicates = True  # until one has shown that it doesn't
         self._saw_collective = False
         self._collectives: int | None = None  # that this rank had begun after this backward's latest bucket
         self._collectives_at_start = collectives_by_group()
@@ -87,14 +86,14 @@ class Wire:
             gradient.record_stream(current_stream())  # an earlier micro-batch may have made it on another
         return Piece(self._averaging.before(gradient, weight.dtype, may_overwrite), current_stream())
 
-    def reduce(self, bucket: Bucket, pieces: list[Piece | None]) -> None:
+    def reduce(self, bucket: Bucket, pieces: list[Piece | None], backward_communicates: bool) -> None:
         """Takes the ``pieces``, one for each weight."""
         current, stream = current_stream(), self._stream
         buffer = self._pack(bucket, pieces, current)
         pieces.clear()
         if stream is not None:
             stream.wait_stream(current)
-        self._note_other_collectives()
+        may_overlap = not (self.has_seen_other_collectives() or backward_communicates) or self._overlap_was_asked
         with switched_to(stream):
             _send(bucket, buffer)
             self._collectives = count_collectives()
@@ -104,8 +103,7 @@ class Wire:
         if self._in_flight is not None:
             buffer.record_stream(stream)  # Note [Loans]
             self._in_flight.add(0 if receipt.kept else bucket.nbytes, receipt.job or record_event(stream))
-        overlaps = self._in_flight is not None and (self._overlap_was_asked or not self.backward_communicates)
-        if stream is not None and not overlaps:
+        if stream is not None and (self._in_flight is None or not may_overlap):
             _stand_by(current, stream)
 
     @waits_for(Cause.RANKS)
@@ -113,7 +111,6 @@ class Wire:
         """Starts to find the greatest of each number on any rank. The ballot's last result must have been read."""
         on_host, on_device = ballot
         on_host.numpy()[:] = numbers
-        self._note_other_collectives()
         with switched_to(self._stream):
             on_device.copy_(on_host, non_blocking=True)
             dist.all_reduce(on_device, op=dist.ReduceOp.MAX, group=self._process_group)
@@ -121,11 +118,14 @@ class Wire:
         self._collectives = self._collectives and count_collectives()
         return Poll(on_host, None if self._stream is None else record_event(self._stream))
 
-    def begin_backward(self) -> None:
-        self._collectives = None
+    def has_seen_other_collectives(self) -> bool:
+        """Whether any backward so far has begun a collective of its own after one of its buckets."""
+        self._saw_collective |= self._collectives is not None and self._collectives != count_collectives()
+        return self._saw_collective
 
-    def end_backward(self) -> None:
-        self.backward_communicates, self._collectives = self._saw_collective, None
+    def stop_counting(self) -> None:
+        """The collectives from here to the next bucket are not in the middle of a backward."""
+        self._collectives = None
 
     def order_before_the_script(self) -> bool:
         """Every rank calls this to leave its reductions in flight. Returns whether this rank may."""
@@ -142,10 +142,6 @@ class Wire:
         """Waits on the host for all that is in flight, since any stream may read the sums from now on."""
         if self._in_flight is not None:
             self._in_flight.end_step()
-
-    def _note_other_collectives(self) -> None:
-        if self._collectives is not None and self._collectives != count_collectives():
-            self.backward_communicates = self._saw_collective = True
 
     def _pack(self, bucket: Bucket, pieces: list[Piece | None], current: Stream) -> torch.Tensor:
         tensors = []

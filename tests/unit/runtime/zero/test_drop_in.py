@@ -1,5 +1,6 @@
 """Scripts that do something between or inside passes get stock's result, or a message that names the cure."""
 
+import time
 from unittest import mock
 
 import deepspeed.comm as dist
@@ -88,11 +89,11 @@ class TestGradientHooks(DistributedTest):
 
     def test_on_one_rank_in_a_backward_with_collectives_of_its_own(self):
         def micro_step(engine, batch):
-            block = engine.module.blocks[2]
+            block, communicate = engine.module.blocks[2], lambda: engine.micro_steps >= 4 and on_any_rank(True)
             with mock.patch.object(block, "forward", lambda x: mark(type(block).forward(block, x), communicate)):
                 return twisted({"module_hook_clips": [5]}, only_on_rank=1)(engine, batch)
 
-        mark, communicate = mechanism("common.backward_marks").mark, lambda: on_any_rank(True)
+        mark = mechanism("common.backward_marks").mark
         with mock.patch.multiple(mechanism("reduce_ring.attach"), _BUCKET_BYTES=8 * LAYER, BATCH_BYTES_PER_RANK=0):
             as_on_stock(make_config(2, {**ONE_BUCKET, "overlap_comm": None}), None, micro_step)
 
@@ -245,11 +246,22 @@ class TestWrittenShards(DistributedTest):
             engine.empty_partition_cache()
             assert score(engine) != before
 
-    def test_a_small_model_sees_it_between_two_forwards(self):
+    def test_a_late_rank_after_such_a_pass_is_no_deadlock(self):
+        with engine_for(zero3("all")) as engine:
+            step(engine, 2)
+            WRITES["through_data"](engine.module.blocks[2].up.weight)
+            if dist.get_rank() == 0:
+                score(engine)
+            on_any_rank(True)
+            time.sleep(2.5 * dist.get_rank())
+            assert step(engine, 2).isfinite()
+
+    @pytest.mark.parametrize("write", WRITES)
+    def test_a_small_model_sees_it_between_two_forwards(self, write):
         with engine_for(zero3(**SMALL_MODEL)) as engine:
             step(engine, 3)
             before = engine(batches(1)[0])
-            WRITES["master_weight"](engine.module.blocks[2].up.weight)
+            WRITES[write](engine.module.blocks[2].up.weight)
             assert engine(batches(1)[0]) != before
 
     def test_an_edit_of_a_persistent_copy_lasts_as_on_stock(self):

@@ -83,7 +83,9 @@ class TestDeadlock(DistributedTest):
             step(engine, 3)
             scripts_own = torch.distributed.new_group()
             if dist.get_rank():
-                with pytest.raises(RuntimeError, match="needs them all in a forward, and rank 0 has gone on"):
+                with pytest.raises(
+                    RuntimeError, match="needs them all in a forward, and rank 0 has ended, or gone on"
+                ):
                     engine(batches(1)[0])
             torch.distributed.barrier(scripts_own)
             if not dist.get_rank():  # or the other rank's all-reduce would be paired with the next test's

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 from unittest import mock
 
 import deepspeed.comm as dist
@@ -9,7 +10,7 @@ import pytest
 import torch
 from deepspeed.utils import safe_get_full_grad
 from harness import DistributedTest
-from harness.lifetimes import step
+from harness.lifetimes import initialize, step
 from harness.models import WIDTH, Block, Stack
 from harness.parity import as_on_stock
 from harness.subject import mechanism
@@ -195,11 +196,23 @@ class TestReadsThatCannotBeServed(DistributedTest):
             loss = engine(batches(1)[0])
             for _ in range(2 * dist.get_rank()):  # the weight doesn't read as empty after the error
                 with pytest.raises(
-                    RuntimeError, match=r"blocks\.4\.up\.weight.*rank 0 has gone on.*GatheredParameters"
+                    RuntimeError, match=r"blocks\.4\.up\.weight.*rank 0 has ended, or gone on.*GatheredParameters"
                 ):
                     late_weight(engine).norm()
             on_any_rank(True)
             engine.backward(loss)
+
+    def test_the_other_rank_has_ended(self):
+        engine = initialize(zero3(LARGE), Stack(**MODEL))
+        step(engine, 3)
+        engine(batches(1)[0])
+        if dist.get_rank():
+            with pytest.raises(RuntimeError, match="rank 0 has ended"):
+                late_weight(engine).norm()
+        else:
+            del engine
+            gc.collect()
+        on_any_rank(True)
 
     @pytest.mark.parametrize("ranks", [[0, 1], [1]], ids=["all_ranks", "one_rank"])
     def test_in_a_forward_with_collectives_of_its_own(self, ranks):
