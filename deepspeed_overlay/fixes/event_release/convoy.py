@@ -190,7 +190,7 @@ class Convoy:
         if self.place is None:
             self.close()  # a leg that has raised
         self.rounds.outbox.send(current_stream())  # Note [Owed calls]
-        return self.rounds.meetings.deadlocks.wait_until_all_can_join()
+        return self.rounds.meetings.deadlocks.block_until_all_can_join()
 
     def reuse(self, param: Any) -> Reuse:
         """By the plan, where this rank is in it or has left off. Off the plan, any reuse counts as stock's."""

@@ -68,7 +68,7 @@ class DeadlockCheck:
             weakref.finalize(self, _post_the_end, self._store, self._key, self._origin, ended, os.getpid())
 
     @waits_for(Cause.RANKS)
-    def wait_until_all_can_join(self) -> int | None:
+    def block_until_all_can_join(self) -> int | None:
         """See Note [Unscheduled all-reduce]. Returns a rank that can never join, if there is one."""
         totals, began = collectives_by_group(), time.monotonic()
         while self._origin.token:
@@ -86,7 +86,7 @@ class DeadlockCheck:
             self._at_launch = collectives_by_group()
 
     @waits_for(Cause.RANKS)
-    def wait_until(self, is_done: Callable[[], bool]) -> int | None:
+    def block_until(self, is_done: Callable[[], bool]) -> int | None:
         """Waits for the all-reduce that this rank has launched. Returns a rank that can't join it, if there is one."""
         # Another rank that reads many weights in a row waits for this rank's answer before each of them.
         pause = _LOOK_SECONDS / 100 if self._last_was_unscheduled else _LOOK_SECONDS

@@ -75,7 +75,7 @@ class Meetings:
     def hold(self, word: Word) -> Minutes:
         self.waits_at, unread, self._unread = word.place, self._unread, None
         pending = unread or self._launch(word)
-        if (blocked := self.deadlocks.wait_until(pending.is_done)) is not None:
+        if (blocked := self.deadlocks.block_until(pending.is_done)) is not None:
             raise RuntimeError(
                 f"ZeRO-3's ranks wait for each other. This rank needs them all {self._describe(word.place)}, and rank "
                 f"{blocked} has ended, or gone on to another collective. A call that gathers weights takes every "
