@@ -6,12 +6,17 @@ import importlib.util
 import os
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from . import UnsupportedDeepSpeedError, seams
 from .compat import source_check
-from .compat.footing import FOOTING
+from .compat.footing import FOOTING, Member
 from .fixes.common.settings import required, switched_off
+
+if TYPE_CHECKING:
+    from .compat.repairs import Repair
 
 SUPPORTED_VERSIONS = source_check.RELEASES
 
@@ -65,10 +70,18 @@ def activate() -> None:
     version = deepspeed.__version__
     if _numbers(version) < _numbers(SUPPORTED_VERSIONS[0]):
         raise _unsupported(f"found DeepSpeed {version}", _advice(version))
-    releases, reasons = _footing(Path(str(deepspeed.__file__)).parent, version)
+    package = Path(str(deepspeed.__file__)).parent
+    releases: dict[str, str] = {}
+    reasons: dict[str, str] = {}
     try:
-        for module in (".compat.adapters", *(f".runtime.{mirror}" for mirror in _MIRRORS)) if releases else ():
-            importlib.import_module(module, __package__)
+        for fix, members in FOOTING.items():
+            release, difference = _closest_release(members, package, version)
+            (reasons if difference else releases)[fix] = difference or release
+        for name, repair in _declare_seams().items() if releases else ():
+            release, difference = _closest_release(repair.members, package, version)
+            if repair.seams.users({name: release}):
+                (reasons if difference else releases)[name] = difference or release
+        source_check.forget_sources()
         seams.install(releases, reasons)
     except (ImportError, AttributeError) as error:
         raise _unsupported(f"found DeepSpeed {version}, but its source differs from that release ({error})") from error
@@ -77,19 +90,22 @@ def activate() -> None:
         raise _unsupported(f"found DeepSpeed {version}, but no fix fits it ({why})", _advice(version))
 
 
-def _footing(package: Path, version: str) -> tuple[seams.Releases, dict[str, str]]:
-    """The tested release that each fix can take this build for, and why the other fixes can't."""
-    releases, reasons = {}, {}
-    for fix in FOOTING:
-        release, changed = source_check.closest_release(fix, package, ".".join(map(str, _numbers(version))))
-        if changed:
-            named = ", ".join(map(str, changed[:_MOST_NAMED]))
-            more = f" and {len(changed) - _MOST_NAMED} more" * (len(changed) > _MOST_NAMED)
-            reasons[fix] = f"this DeepSpeed differs from {release} in {named}{more}"
-        else:
-            releases[fix] = release
-    source_check.forget_sources()
-    return releases, reasons
+def _declare_seams() -> Mapping[str, "Repair"]:
+    """Imports the adapters, the repairs and the mirrors, whose seams go around each other in that order."""
+    importlib.import_module(".compat.adapters", __package__)
+    from .compat.repairs import REPAIRS
+
+    for mirror in _MIRRORS:
+        importlib.import_module(f".runtime.{mirror}", __package__)
+    return REPAIRS
+
+
+def _closest_release(members: list[Member], package: Path, version: str) -> tuple[str, str]:
+    """The tested release whose ``members`` are most like this build's, and in what they differ, if they do."""
+    release, changed = source_check.closest_release(members, package, ".".join(map(str, _numbers(version))))
+    named = ", ".join(map(str, changed[:_MOST_NAMED]))
+    more = f" and {len(changed) - _MOST_NAMED} more" * (len(changed) > _MOST_NAMED)
+    return release, f"this DeepSpeed differs from {release} in {named}{more}" if changed else ""
 
 
 def activate_or_warn() -> None:

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 Stock = Callable[..., Any]
 Releases = Mapping[str, str]
-"""Fix -> the tested release that it takes this build of DeepSpeed for."""
+"""Fix or repair -> the tested release that it takes this build of DeepSpeed for."""
 
 _Seam = TypeVar("_Seam", bound=Stock)
 _ABSENT = object()
@@ -112,6 +112,7 @@ def needed(releases: Releases) -> list[_Change]:
 
 def install(releases: Releases, reasons: Mapping[str, str]) -> None:
     """``reasons`` says why each other fix is left out. One that needs a member which DeepSpeed lacks joins them."""
+    releases = releases if ANY.users(releases) else {}  # the repairs need the adapters that come with any fix
     values: dict[tuple[Any, str], Any] = {}
     for seams, owner, name, make, needs_member in needed(releases):
         before = values.get((owner, name), getattr(owner, name, _ABSENT))

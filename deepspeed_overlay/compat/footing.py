@@ -4,6 +4,7 @@
 that it only wraps or calls, so its arguments do. ``.name`` must merely occur in the file.
 """
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 _COMMON = {
@@ -103,11 +104,11 @@ class Member(NamedTuple):
         return f"{self.name} in {self.file}"
 
 
-def _members(table: dict[str, str]) -> list[Member]:
+def members_of(table: Mapping[str, str]) -> list[Member]:
     return [Member(file, entry) for file, entries in table.items() for entry in entries.split()]
 
 
-COMMON = _members(_COMMON)
+COMMON = members_of(_COMMON)
 """Every fix stands on these. They tell the releases apart for each adapter that several fixes share."""
 
-FOOTING = {fix: COMMON + _members(own) for fix, own in _OWN.items()}
+FOOTING = {fix: COMMON + members_of(own) for fix, own in _OWN.items()}

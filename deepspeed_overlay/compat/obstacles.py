@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from ..fixes.common.coverage import fall_back
 from ..fixes.common.settings import switched_off
-from ..seams import RELEASE, RING, Seams, installed, left_out
+from ..seams import RING, Seams, installed, left_out
 
 LAST_TO_SHOW_ITS_RUNNING_SUM = "0.17.5"
 
@@ -28,16 +28,6 @@ SETTINGS: list[tuple[Seams, str, Callable[[Any, Any], object]]] = [
             if optimizer
             else engine.zero_optimization_stage() == 1 and len(set(engine.get_data_types())) > 1
         ),
-    ),
-    (
-        RELEASE.up_to("0.19.9"),
-        "sequence parallelism, before DeepSpeed 0.20",
-        lambda engine, _: engine.sequence_parallel_size > 1,
-    ),
-    (
-        RELEASE.up_to("0.19.9"),
-        "gradient_predivide_factor, before DeepSpeed 0.20",
-        lambda engine, _: engine.gradient_predivide_factor() != 1,
     ),
 ]
 

@@ -1,4 +1,4 @@
-"""Finds, for each fix, the tested release whose footing this build of DeepSpeed has, or else what it has changed.
+"""Finds the tested release whose footing this build of DeepSpeed has, or else what the build has changed.
 
 It reads the source, so it sees what a fork has edited, and not what a script replaces while it runs.
 """
@@ -8,11 +8,11 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .footing import FOOTING, Member
+from .footing import Member
 
 TESTED_FILE = Path(__file__).with_name("tested.json")
 """The tested releases, the oldest first, with ``files_digest``. Then each member's digest, where it has changed."""
@@ -21,6 +21,7 @@ ABSENT = ""
 _TESTED = json.loads(TESTED_FILE.read_text())
 FILES_DIGESTS: dict[str, str] = _TESTED["releases"]
 RELEASES = tuple(FILES_DIGESTS)
+_TESTED_FILES = frozenset(key.split()[0] for key in _TESTED["digests"])
 
 _LOGGING = {"logger", "print", "print_rank_0", "log_dist", "print_dist", "see_memory_usage", "warnings"}
 
@@ -30,11 +31,11 @@ class Match(NamedTuple):
     changed: list[Member]
 
 
-def closest_release(fix: str, package: Path, version: str) -> Match:
+def closest_release(members: Iterable[Member], package: Path, version: str) -> Match:
     """Of equally close ones, the last up to ``version``: the build's own, or the one that it has grown from."""
     if FILES_DIGESTS.get(version) == files_digest(package):  # parsing them takes a second
         return Match(version, [])
-    found = {member: digest(member, package) for member in FOOTING[fix]}
+    found = {member: digest(member, package) for member in members}
     own = RELEASES.index(version) if version in RELEASES else len(RELEASES)
     matches = (
         Match(release, [member for member in found if found[member] != tested_digests(member).get(release)])
@@ -52,9 +53,9 @@ def tested_digests(member: Member) -> dict[str, str]:
     return digests
 
 
-def files_digest(package: Path) -> str:
-    files = sorted({member.file for members in FOOTING.values() for member in members})
-    return hashlib.sha256(b"".join(_text(package / file) for file in files)).hexdigest()[:16]
+@functools.cache
+def files_digest(package: Path, files: frozenset[str] = _TESTED_FILES) -> str:
+    return hashlib.sha256(b"".join(_text(package / file) for file in sorted(files))).hexdigest()[:16]
 
 
 def digest(member: Member, package: Path) -> str:
@@ -67,6 +68,7 @@ def digest(member: Member, package: Path) -> str:
 
 
 def forget_sources() -> None:
+    files_digest.cache_clear()
     _names.cache_clear()
     _functions.cache_clear()
 

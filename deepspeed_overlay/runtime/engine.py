@@ -7,6 +7,7 @@ from deepspeed.runtime import engine
 from deepspeed.runtime.engine import DeepSpeedEngine
 
 from ..compat.obstacles import obstacles, stands
+from ..compat.repairs import check_repairs
 from ..compat.uncaught_errors import explain_uncaught_errors
 from ..fixes.common import upstream_state
 from ..fixes.common.coverage import check_coverage
@@ -44,6 +45,7 @@ def _configure_zero_optimizer(stock: Stock, self: Any, optimizer: Any) -> Any:
 def initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     stock(self, *args, **kwargs)
     check_coverage(self)
+    check_repairs()
     check_ranks_agree(self)
     if stands(self, "free_on_delete"):
         attach_ownership(self)

@@ -26,7 +26,7 @@ def status(config: Path | None = None) -> int:
         print(f"ds_overlay status: {error}", file=sys.stderr)
         return 2
     for name, value in rows.items():
-        print(f"{name:<18} {value}")
+        print(f"{name:<22} {value}")
     return 0 if in_force else 1
 
 
@@ -49,7 +49,22 @@ def _rows(config: Path | None) -> tuple[dict[str, str], bool]:
         effects["reduce_ring"] = check.lesser_effect_of_the_ring() or effects["reduce_ring"]
         needed = [check.fix_of_the_stage]
     rows |= {fix: f"off ({reason})" if reason else f"on ({effects[fix]})" for fix, reason in reasons.items()}
+    if route is Route.OVERLAY:
+        rows |= _repair_rows()
     return rows, not any(reasons[fix] for fix in needed)
+
+
+def _repair_rows() -> dict[str, str]:
+    """One for each fault that this release has."""
+    from ..compat.repairs import REPAIRS
+
+    rows = {}
+    for name, repair in REPAIRS.items():
+        if name in seams.installed():
+            rows[name] = f"{'stopped by an error' if repair.stops_the_job else 'repaired'}: {repair.fault}"
+        elif reason := seams.left_out().get(name):
+            rows[name] = f"not repaired ({reason}): {repair.fault}"
+    return rows
 
 
 def _why_absent(fix: str, route: Route) -> str | None:

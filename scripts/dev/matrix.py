@@ -30,6 +30,7 @@ _VARIANTS = """
 """
 TESTS = [
     _STOCK,
+    "tests/unit/runtime/zero/test_repairs.py",
     "tests/simulated/test_fences.py",
     *(f"tests/simulated/test_races.py::TestVariants::test_no_race[{name}]" for name in _VARIANTS.split()),
     "tests/simulated/test_memory.py::TestZero3::test_ten_times_the_layers_gather_no_more[plain]",
@@ -42,6 +43,7 @@ TESTS = [
 # Column -> a pattern for the module and name of its tests
 COLUMNS = {
     **{f"ZeRO-{stage}": rf"test_parity.*stage{stage}" for stage in (1, 2, 3)},
+    "Repairs": r"test_repairs\.|without_the_repair",
     "Checkpoints": "test_checkpoint",
     "Races": r"test_(fences|races)\.",
     "Memory": r"test_memory\.",

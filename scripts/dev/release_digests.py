@@ -9,8 +9,11 @@ from packaging.version import Version
 
 from deepspeed_overlay.compat import source_check
 from deepspeed_overlay.compat.footing import FOOTING, Member
+from deepspeed_overlay.compat.repairs import REPAIRS
 
-MEMBERS = sorted({member for members in FOOTING.values() for member in members})
+FOOTINGS = FOOTING | {name: repair.members for name, repair in REPAIRS.items()}
+MEMBERS = sorted({member for members in FOOTINGS.values() for member in members})
+FILES = frozenset(member.file for member in MEMBERS)
 
 
 def record(packages: Mapping[str, Path]) -> None:
@@ -22,7 +25,8 @@ def record(packages: Mapping[str, Path]) -> None:
             digests[member][release] = source_check.digest(member, package)
     if unread := [member for member in MEMBERS if len(digests[member]) < len(releases)]:
         raise ValueError(f"{unread[0]} is new to the footing, so every release must be read again")
-    files = source_check.FILES_DIGESTS | {name: source_check.files_digest(path) for name, path in packages.items()}
+    files = dict(source_check.FILES_DIGESTS)
+    files.update((release, source_check.files_digest(package, FILES)) for release, package in packages.items())
     by_release = _object({release: files[release] for release in releases})
     by_member = _object({member.key: _changes(digests[member], releases) for member in MEMBERS})
     source_check.TESTED_FILE.write_text(f'{{"releases": {by_release}, "digests": {by_member}}}\n')
@@ -40,8 +44,8 @@ def _changes(digests: Mapping[str, str], releases: list[str]) -> dict[str, str]:
 
 
 def changes_in(package: Path, release: str) -> dict[str, list[Member]]:
-    """By fix, since the closest of the releases recorded so far."""
-    return {fix: source_check.closest_release(fix, package, release).changed for fix in FOOTING}
+    """By fix and repair, since the closest of the releases recorded so far."""
+    return {fix: source_check.closest_release(own, package, release).changed for fix, own in FOOTINGS.items()}
 
 
 def main() -> None:

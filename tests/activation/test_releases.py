@@ -11,9 +11,11 @@ from harness.processes import HOOK, other_release, overlay_route, python
 from deepspeed_overlay import seams
 from deepspeed_overlay.compat import obstacles
 from deepspeed_overlay.compat.footing import COMMON, FOOTING, Member
+from deepspeed_overlay.compat.repairs import REPAIRS
 from deepspeed_overlay.compat.source_check import ABSENT, RELEASES, digest
 from deepspeed_overlay.compat.source_check import tested_digests as digests_by_release
 
+FOOTINGS = FOOTING | {name: repair.members for name, repair in REPAIRS.items()}
 PACKAGE = Path(deepspeed.__file__).parent
 
 TRAIN = """
@@ -41,15 +43,27 @@ def edit(path, line, addition):
 
 @overlay_route
 def test_the_installed_release_is_as_tested():
-    members, release = set().union(*FOOTING.values()), deepspeed.__version__.partition("+")[0]
+    members, release = set().union(*FOOTINGS.values()), deepspeed.__version__.partition("+")[0]
     assert {member: digest(member, PACKAGE) for member in members} == {
         member: digests_by_release(member)[release] for member in members
     }
-    assert seams.installed() == dict.fromkeys(FOOTING, release)
+    needed = [name for name, repair in REPAIRS.items() if repair.seams.users({name: release})]
+    assert seams.installed() == dict.fromkeys([*FOOTING, *needed], release)
+
+
+@overlay_route
+@pytest.mark.parametrize("name", REPAIRS)
+def test_a_repair_stands_on_what_tells_its_releases_from_the_others(name):
+    """Or a fork that has the fault could be taken for a release without it, or the reverse."""
+    looks = {True: set(), False: set()}
+    for release in RELEASES:
+        digests = tuple(digests_by_release(member)[release] for member in REPAIRS[name].members)
+        looks[bool(REPAIRS[name].seams.users({name: release}))].add(digests)
+    assert looks[True] and not looks[True] & looks[False]
 
 
 def test_every_member_exists_in_some_release():
-    members = set().union(*FOOTING.values())
+    members = set().union(*FOOTINGS.values())
     assert [member for member in members if set(digests_by_release(member).values()) <= {ABSENT}] == []
 
 
@@ -119,6 +133,18 @@ def test_a_fork_or_a_later_release(tmp_path, fix, file, function, version):
     assert f"{fix} is off" in logged and f"{function} in runtime/zero/{file}" in logged
     run = python("-c", HOOK + TRAIN, first_on_path=tmp_path, LOCAL_RANK="0", RANK="0", DS_OVERLAY="require")
     assert f"DS_OVERLAY=require, but {fix} would be off" in run.stderr and "trained" not in run.stdout
+
+
+@overlay_route
+def test_a_fork_loses_the_repair_whose_footing_it_has_changed(tmp_path):
+    fork = Path(shutil.copytree(PACKAGE, tmp_path / "deepspeed"))
+    edit(fork / "runtime/zero/stage3.py", "    def reload_states(self", "        self.forked = True\n")
+    run = python("-c", HOOK + TRAIN, first_on_path=tmp_path, LOCAL_RANK="0", RANK="0", WORLD_SIZE="1")
+    rows = dict(line.split(maxsplit=1) for line in run.stdout.splitlines() if " " in line.strip())
+    assert rows["offload_states"].startswith("not repaired (") and rows["edited_gradients"].startswith("repaired: ")
+    assert "the repair offload_states is off" in run.stdout and rows["trained"] == "True"
+    run = python("-c", HOOK + TRAIN, first_on_path=tmp_path, LOCAL_RANK="0", RANK="0", DS_OVERLAY="require")
+    assert "DS_OVERLAY=require, but the repair offload_states is off" in run.stderr
 
 
 @pytest.mark.parametrize(("version", "upgrade"), [("0.12.6", "0.15.4"), ("0.16.1+abc", "0.16.4"), ("9.0.0", None)])

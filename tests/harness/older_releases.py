@@ -13,10 +13,7 @@ RELEASE = Version(Version(deepspeed.__version__).base_version)
 # (the first release affected or "", the last, a pattern for the test's name, why)
 SKIPS = [
     ("", "0.20.3", r"fp8_training", "stock lacks this feature"),
-    ("", "0.19.9", r"pairing\[(stage2_offload|stage3_stock_gathers)", "a second backward replaces the first's"),
     ("", "0.19.9", r"away_from_forward|comes_and_goes", "stock doesn't tell which sums have begun, so they stay"),
-    ("", "0.19.9", r"change_the_order-3|later_steps_match_stock\[3", "stock adds to a skipped weight's stale sum"),
-    ("", "0.19.9", r"leaves_the_plan\[[34]|changes_course\[rare_way", "stock applies a skipped weight's stale sum"),
     ("", "0.19.7", r"(offload_fp32_sums|fp16_with_fp32_sums)-1", "the ring stands down for ZeRO-1 with fp32 sums"),
     ("", "0.19.6", r"refused_as_on_stock\[collective", "the backward is refused with another error"),
     ("", "0.19.3", r"\[backward_outside_the_module", "stock's linear function can't gather in backward"),
@@ -27,11 +24,9 @@ SKIPS = [
     ("", "0.19.0", r"\[coalesced-", "stock lacks this feature"),
     ("", "0.18.9", r"handed_back\[offload_states", "stock offloads only FusedAdam's state"),
     ("", "0.18.9", r"zero12_has_no_race|fits_where_stock_fits\[oversized", "stock's ZeRO-1/2 has races"),
-    ("", "0.18.9", r"keeps_changing.*offload|two_last_backwards", "stock's offload drops all but the first and last"),
     ("", "0.18.4", r"(a_leaf_whose|leaves_that).*stock_gathers", "stock's hooks can't serve such a leaf"),
     ("", "0.18.2", r"torch_style_backward|any_pairing|test_two_forwards|scripts\[loss_b", "stock lacks this feature"),
     ("", "0.18.2", r"(stock_leaks|only_the_weights)\[stage0", "stock hooks no output, and so doesn't leak here"),
-    ("0.17.6", "0.18.2", r"later_steps_match_stock|two_backwards-2", "stock can't take a second last backward"),
     ("0.17.6", "0.18.2", r"stock_waits_at_every_launch", "stock waits at other places"),
     ("", "0.17.5", r"the_tail_runs|a_long_tail|oversized_gradients_count", "every backward shows its running sum"),
     ("", "0.17.3", r"test_same_bits", "stock's linear function fails on a frozen weight with a bias that trains"),
@@ -65,23 +60,6 @@ def reason_to_skip(name):
 def stock_drops_micro_batches():
     """Whether its ZeRO-2 keeps only the last of each step."""
     return is_at_most("0.18.2") and not is_at_most("0.17.5")
-
-
-def mend_the_reference():
-    """Lets an engine without the fixes serve as one. tests/releases compares with stock as it is."""
-    optimizer = stage_1_and_2.DeepSpeedZeroOptimizer
-    epilogue = optimizer.independent_gradient_partition_epilogue
-
-    def summing(self):
-        groups = [] if self.ring_reduction else [i for i, sums in self.all_grad_tensors.items() if sums is not None]
-        for group in groups:
-            self.averaged_gradients[group] = []
-        epilogue(self)
-        for group in groups:
-            self.averaged_gradients[group] = self.averaged_gradients[group] or None
-
-    if stock_drops_micro_batches():
-        optimizer.independent_gradient_partition_epilogue = summing
 
 
 def adapt_to_the_cpu():

@@ -21,7 +21,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed_overlay.compare.shared_card import card_environment
 
 from .mutants import without_statement
-from .older_releases import adapt_to_the_cpu, is_at_most, mend_the_reference
+from .older_releases import adapt_to_the_cpu, is_at_most
 
 FOREVER = timedelta(days=1)
 
@@ -41,7 +41,6 @@ def import_ahead():
 def serve(generation, rank, local_rank, world_size):
     store = torch.distributed.PrefixStore(str(generation), connect())
     join(store, rank, local_rank, world_size)
-    mend_the_reference()
     gc.freeze()  # keeps the collections between tests quick
     for number in itertools.count(1):
         job = json.loads(store.get(f"{number}/job"))

@@ -5,11 +5,12 @@ import torch
 from harness.models import Stack
 from harness.older_releases import is_at_most, stock_drops_micro_batches
 from harness.probes.stock_and_fixed import CASES
-from harness.processes import python
+from harness.processes import overlay_route, python
+from harness.repair_cases import CASES as REPAIR_CASES
 from harness.training import batches
 from harness.variants import ALL, UNEVEN
 
-pytestmark = pytest.mark.parametrize("stage", ALL, ids="stage{}".format)
+each_stage = pytest.mark.parametrize("stage", ALL, ids="stage{}".format)
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +34,7 @@ def plain_torch():
     return [param.detach() for param in model.parameters()]
 
 
+@each_stage
 @pytest.mark.parametrize("case", CASES)
 def test_parity(ranks, case, stage, record_property):
     if stage == 2 and case != "no_accumulation" and stock_drops_micro_batches():
@@ -45,13 +47,21 @@ def test_parity(ranks, case, stage, record_property):
             torch.testing.assert_close(results["fixed", case, stage], results["stock", case, stage], rtol=0, atol=0)
 
 
+@each_stage
 def test_parity_with_plain_torch(ranks, stage):
     torch.testing.assert_close(ranks[0]["fixed", "full_weights", stage], plain_torch())
 
 
+@each_stage
 @pytest.mark.parametrize(("saver", "resumer"), [("stock", "fixed"), ("fixed", "stock")])
 def test_checkpoint(ranks, saver, resumer, stage):
     for results in ranks:
         (_, unbroken), (has_fix, resumed) = results[saver, "saved", stage], results[resumer, "resumed", stage]
         assert has_fix == (resumer == "fixed")
         torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+@overlay_route
+@pytest.mark.parametrize("name", [name for name, case in REPAIR_CASES.items() if case.is_wrong_on_stock])
+def test_wrong_without_the_repair(ranks, name):
+    assert any(results["fault", name] for results in ranks)

@@ -12,6 +12,7 @@ JUNIT = """<testsuite>
 </testcase>
 <testcase classname="test_against_stock" name="test_parity[a-stage3]"/>
 <testcase classname="test_against_stock" name="test_parity[b-stage3]"><failure/></testcase>
+<testcase classname="test_repairs.TestRepairs" name="test_as_plain_torch[a]"/>
 <testcase classname="test_against_stock" name="test_checkpoint[stage1]"><error/></testcase>
 <testcase classname="test_fences.TestFences" name="test_a"><skipped/></testcase>
 <testcase classname="test_memory.TestRing" name="test_a"/>
@@ -20,7 +21,7 @@ JUNIT = """<testsuite>
 
 
 def test_a_column_passes_only_if_its_tests_ran_and_passed():
-    assert verdicts(JUNIT) == ["Pass", "Plain torch", FAILED, FAILED, FAILED, "Pass", FAILED]
+    assert verdicts(JUNIT) == ["Pass", "Plain torch", FAILED, "Pass", FAILED, FAILED, "Pass", FAILED]
 
 
 def test_a_run_changes_only_its_own_rows():

@@ -33,9 +33,9 @@ def without_buckets(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
 ANY.up_to("0.16.5").supply(DeepSpeedEngine, "is_deepcompile_enabled", lambda self: False)
 
 
-@RELEASE.up_to("0.16.5").around(Stage3, "partition_grads")
+@ANY.up_to("0.16.5").around(Stage3, "partition_grads")
 def with_gradients_to_drop(stock: Stock, self: Any, params: list[Any], partitions: list[torch.Tensor]) -> Any:
-    """It marks each ``.grad`` for its stream, and the fix has taken them."""
+    """It marks each ``.grad`` for its stream, and the fix has taken them, or an unused weight has none."""
     for param, partition in zip(params, partitions, strict=True):
         if param.grad is None:
             set_gradient(param, partition.new_empty(0, dtype=param.dtype))

@@ -8,39 +8,16 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage2
 
 from ...fixes.common import torch_private
-from ...fixes.common.engine_log import report
 from ...seams import ANY, RELEASE, RING, Stock
 
 ANY.up_to("0.18.2").move(engine, "register_output_backward_hooks", None)
 RING.up_to("0.18.2").move(Stage2, "enter_backward", "backward")
 RING.up_to("0.18.2", since="0.16.5").move(Stage2, "setup_buckets", "backward_prologue")
 RING.up_to("0.18.2", since="0.16.5").supply(Stage2, "setup_buckets", lambda self: self.backward_prologue())
-RING.up_to("0.18.2").supply(
+ANY.up_to("0.18.2").supply(
     Stage2, "low_precision_master_weights_and_grads", property(lambda self: self.fp16_master_weights_and_gradients)
 )
 RELEASE.up_to("0.18.2").move(Stage3, "backward_epilogue", "overlapping_partition_gradients_reduce_epilogue")
-
-_DROPS_MICRO_BATCHES = RING.up_to("0.18.2", since="0.17.6")
-
-
-@_DROPS_MICRO_BATCHES.around(Stage2, "independent_gradient_partition_epilogue")
-def adding_to_the_sums(stock: Stock, self: Any) -> None:
-    """These releases look in the wrong place for a running sum, and so keep only a step's last micro-batch."""
-    sums = self.all_grad_tensors if self.ring_reduction is not None else {}
-    begun = {group: () for group, tensors in sums.items() if tensors is not None}
-    self.averaged_gradients.update(begun)
-    try:
-        stock(self)
-    finally:
-        self.averaged_gradients.update({group: None for group in begun if not self.averaged_gradients[group]})
-
-
-@_DROPS_MICRO_BATCHES.around(engine.DeepSpeedEngine, "__init__")
-def saying_that_they_add_up(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
-    stock(self, *args, **kwargs)
-    has_fix = getattr(self.optimizer, "ring_reduction", None) is not None and not self.optimizer.cpu_offload
-    if has_fix and self.optimizer.partition_gradients and self.gradient_accumulation_steps() > 1:
-        report(self, "adds up all of a step's micro-batches. This release alone keeps the last, so its weights differ")
 
 
 def _drop_gradients(self: Any) -> None:

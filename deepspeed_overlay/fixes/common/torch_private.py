@@ -23,6 +23,8 @@ backward_id = torch._C._current_graph_task_id
 backward_accumulates = torch.autograd._is_checkpoint_valid
 # Nor does it offer a callback for the end of the one that is running.
 after_this_backward = torch.autograd.Variable._execution_engine.queue_callback
+# Nor does it tell a tensor's hook which node is about to run.
+running_node = torch._C._current_autograd_node
 # Nodes are numbered as they are made, which alone says where a module's part of the graph begins.
 next_node_number = torch.autograd._get_sequence_nr
 node_number = operator.methodcaller("_sequence_nr")

@@ -30,7 +30,7 @@ from .parking import Parking
 from .plan import Limits
 from .rounds import Rounds
 from .route import Place
-from .shard_watch import ShardWatch, differ_from_their_shards
+from .shard_watch import Checksums, ShardWatch, differ_from_their_shards
 from .slack import Slack
 from .watched_weights import ReadWatch
 from .weight_states import State, WeightStates, is_gathered, unpark
@@ -59,7 +59,7 @@ class GatherSchedule:
         self.convoy.rider = weakref.proxy(self.copies)
         if gradients is not None:
             gradients.carrier = weakref.proxy(self)
-        self._shards = ShardWatch()
+        self._shards, self._checksums = ShardWatch(), Checksums(model.parameters())
         self._written: set[int] = set()  # the shards whose writes this rank has yet to report
         self._follows_backward = False
         self._called = model  # the module of the latest outermost call
@@ -100,7 +100,7 @@ class GatherSchedule:
             self.convoy.abandon()
         self._called, self._call_is_silent = module, True
         unpark(module.parameters() if self.parking else ())
-        if self.convoy.place is None and self._shards.watches_any(module.parameters()):
+        if self.convoy.place is None and (self._checksums or self._shards.watches_any(module.parameters())):
             if self._note_writes() and self.convoy.find_blocked_rank() is None:
                 self._open_call()
             self.watch_shards()
@@ -249,6 +249,7 @@ class GatherSchedule:
         """Returns whether this rank has written a shard since it last looked."""
         copies = [(param, param.data) for param in unwatched]
         written = differ_from_their_shards(copies, self._limits.outlier_bytes // 4) + self._shards.changed()
+        written += [param for param in self._checksums.changed() if param.ds_secondary_tensor is not None]
         self._written.update(param.ds_id for param in written)
         return bool(written)
 

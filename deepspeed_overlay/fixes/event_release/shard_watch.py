@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Notices a write to the shard of a ZeRO-3 weight that stays gathered between passes.
+"""Notices a write to the shard of a ZeRO-3 weight that stays gathered between passes, or that hpZ has copied.
 
 A write through ``.data`` or a flat buffer leaves no trace but the numbers, so the shards are compared with snapshots.
 The gathered copy can't serve as one: a script may edit that too, and stock keeps such an edit until the step. A
@@ -45,6 +45,26 @@ class _Snapshot:
 
     def _read(self) -> torch.Tensor:
         return torch.cat([param.ds_tensor for param in self.params]).view(torch.uint8)
+
+
+class Checksums:
+    """The sums of the bits of the shards whose weights hpZ copies. Those are too large for snapshots."""
+
+    def __init__(self, params: Iterable[Any]) -> None:
+        self._params = [param for param in params if param.ds_zero_param_process_group is not None]
+        self._sums = self._read()
+
+    def __bool__(self) -> bool:
+        return bool(self._params)
+
+    def changed(self) -> list[Any]:
+        """The weights whose shards have been written since the last call."""
+        before, self._sums = self._sums, self._read()
+        return [param for param, old, new in zip(self._params, before, self._sums, strict=True) if old != new]
+
+    def _read(self) -> list[int]:
+        sums = [_bits(param.ds_tensor).sum(dtype=torch.int64).to(param.device) for param in self._params]
+        return torch.stack(sums).tolist() if sums else []
 
 
 class ShardWatch:

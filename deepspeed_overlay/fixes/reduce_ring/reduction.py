@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..common import upstream_state
+from ..common import torch_private, upstream_state
 from ..common.engine_log import report
 from ..common.hook_watch import HookWatch
 from ..common.stall_watch import Activity
@@ -53,6 +53,7 @@ class RingReduction:
         self._hook_poll = HookPoll(wire)
         self._has_polled = False  # in this backward
         self._arrived: set[Weight] = set()  # in this backward
+        self._was_interrupted = False  # whether a forward has begun before that backward ended
         self._trial = trial
         self._phase, self._micro_batch = "", 0
         self._latest: Any = None  # the weight whose gradient has come last in this backward
@@ -68,6 +69,7 @@ class RingReduction:
     def begin_forward(self) -> None:
         self._phase, self._latest = "forward" * torch.is_grad_enabled(), None
         self._micro_batch = self._engine.micro_steps
+        self._was_interrupted |= bool(self._arrived) and not torch_private.in_backward()
         self.hooks.begin_forward()
         if self._trial is not None:
             self._trial.begin_forward()
@@ -93,13 +95,14 @@ class RingReduction:
             upstream_state.mark_boundary(self._optimizer, is_last)
             if only_at_boundary and not is_last:
                 return
-        if weight in self._arrived:
+        stays_in_sight = self._is_watched() and self._takes_in_backward
+        if weight in self._arrived and (stays_in_sight or self._was_interrupted):
             raise AssertionError(
-                f"The gradient of {self._optimizer.param_names.get(param, 'a weight')} has already been reduced in "
-                "this backward. ZeRO-1/2 can't take two, as from reentrant checkpoints that share a weight, or after "
-                "a backward that raised."
+                f"The gradient of {self._optimizer.param_names.get(param, 'a weight')} has already been reduced. "
+                "ZeRO-1/2 can't take another after a backward that raised. If the script has hooks on gradients, it "
+                "can't take one from a second reentrant checkpoint either: pass use_reentrant=False."
             )
-        if self._is_watched() and self._takes_in_backward:
+        if stays_in_sight:
             self._arrived.add(weight)
             self._in_sight.add(weight)
         else:
@@ -176,7 +179,7 @@ class RingReduction:
                 self._send(weight)
         self._sender.close(objects=trial_failed)
         self._arrived.clear()
-        self._has_polled = False
+        self._has_polled = self._was_interrupted = False
 
     def _settle(self) -> None:
         if self._sender.settle():  # Note [Sent on trial]

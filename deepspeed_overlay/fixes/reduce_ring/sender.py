@@ -52,7 +52,10 @@ class Sender:
         self._closing: Poll | None = None
 
     def put(self, weight: Weight, piece: Piece) -> None:
-        """Once at most for a weight in a backward. Follow it with ``send_due`` or ``flush``."""
+        """Follow it with ``send_due`` or ``flush``. Each reentrant checkpoint that uses a weight gives it a piece."""
+        if (earlier := self._held.get(weight.number)) is not None:
+            self._held[weight.number] = self._wire.added(earlier, piece)
+            return
         self._order.note_arrival(weight.number)
         self._held[weight.number] = piece
         self._held_bytes += weight.nbytes

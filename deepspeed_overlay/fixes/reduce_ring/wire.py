@@ -86,6 +86,11 @@ class Wire:
             gradient.record_stream(current_stream())  # an earlier micro-batch may have made it on another
         return Piece(self._averaging.before(gradient, weight.dtype, may_overwrite), current_stream())
 
+    def added(self, earlier: Piece, piece: Piece) -> Piece:
+        """The sum of two gradients for one weight, on the device of the earlier one. ``piece`` has just been made."""
+        total = piece.tensor.add_(self._readable(earlier, piece.producer))
+        return piece._replace(tensor=total.to(earlier.tensor.device))
+
     def reduce(self, bucket: Bucket, pieces: list[Piece | None], backward_communicates: bool) -> None:
         """Takes the ``pieces``, one for each weight."""
         current, stream = current_stream(), self._stream
@@ -144,16 +149,20 @@ class Wire:
             self._in_flight.end_step()
 
     def _pack(self, bucket: Bucket, pieces: list[Piece | None], current: Stream) -> torch.Tensor:
-        tensors = []
-        for weight, piece in zip(bucket.weights, pieces, strict=True):
-            if piece is None:
-                tensors.append(torch.zeros(weight.numel, dtype=weight.dtype, device=self._device))
-                continue
-            tensors.append(piece.tensor.to(self._device))  # a stray may have waited on the host
-            if piece.producer != current:  # DeepSpeed's #8061
-                current.wait_stream(piece.producer)
-                tensors[-1].record_stream(current)
+        tensors = [
+            torch.zeros(weight.numel, dtype=weight.dtype, device=self._device)
+            if piece is None
+            else self._readable(piece, current)
+            for weight, piece in zip(bucket.weights, pieces, strict=True)
+        ]
         return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+    def _readable(self, piece: Piece, current: Stream) -> torch.Tensor:
+        tensor = piece.tensor.to(self._device)  # a stray may have waited on the host
+        if piece.producer != current:  # DeepSpeed's #8061
+            current.wait_stream(piece.producer)
+            tensor.record_stream(current)
+        return tensor
 
 
 @waits_for(Cause.GRADIENTS)

@@ -78,11 +78,14 @@ def without_method(owner, name):
     delattr(CLASSES[owner], name)
     if hasattr(CLASSES[owner], name):
         return None
-    return {"changed": changes(activate_or_warn)["changed"], "left_out": dict(seams.left_out())}
+    return {"changed": with_only(FOOTING), "left_out": dict(seams.left_out())}
 
 
 def with_only(fixes):
-    with mock.patch.object(activation, "FOOTING", fixes):
+    """And with no repair."""
+    declare = activation._declare_seams
+    footing = {fix: FOOTING[fix] for fix in fixes}
+    with mock.patch.multiple(activation, FOOTING=footing, _declare_seams=lambda: declare() and {}):
         return changes(activate_or_warn)["changed"]
 
 
@@ -93,7 +96,8 @@ def forked(trial, *arguments):
 
 if __name__ == "__main__":
     first, second = forked(twice)
-    lacking = {f"{owner}.{name}": forked(without_method, owner, name) for owner, name in first["changed"]}
+    of_the_fixes = forked(with_only, FOOTING)
+    lacking = {f"{owner}.{name}": forked(without_method, owner, name) for owner, name in of_the_fixes}
     subsets = [fixes for count in range(len(FOOTING)) for fixes in itertools.combinations(FOOTING, count)]
     report = {
         "first": first,

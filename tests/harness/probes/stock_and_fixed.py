@@ -8,6 +8,8 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 from ..imports import quick_imports
 
 with quick_imports():
@@ -18,6 +20,7 @@ with quick_imports():
     import deepspeed_overlay
 
     from .. import rank as rank_process
+    from .. import repair_cases
     from ..training import batches, engine_for, fixes_of, forward_backward, local_weights, make_config, train
     from ..variants import ALL, BF16, UNEVEN
 
@@ -53,6 +56,17 @@ def around_a_checkpoint(stage, folder, resumes):
         return bool(fixes_of(engine)), local_weights(engine)
 
 
+def outcomes_of_repair_cases(folder):
+    """Of those that stock should get wrong: what each raises, or None."""
+    for name, case in repair_cases.CASES.items():
+        if case.is_wrong_on_stock:
+            try:
+                case.run(folder / name)
+                yield ("fault", name), None
+            except (Exception, pytest.fail.Exception) as error:
+                yield ("fault", name), repr(error)
+
+
 def run(folder, system, trains, resumes_from, rank):
     if system == "fixed":
         del os.environ["DS_OVERLAY"]
@@ -69,6 +83,8 @@ def run(folder, system, trains, resumes_from, rank):
             results[system, "saved", stage] = around_a_checkpoint(stage, folder / f"{system}{stage}", False)
         if resumes_from:
             results[system, "resumed", stage] = around_a_checkpoint(stage, folder / f"{resumes_from}{stage}", True)
+    if system == "stock" and trains:
+        results.update(outcomes_of_repair_cases(folder))
     torch.save(results, folder / f"{phase}.rank{rank}")
     torch.distributed.barrier()
 
