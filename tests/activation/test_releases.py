@@ -72,7 +72,8 @@ def test_every_member_exists_in_some_release():
 def test_releases_that_look_alike_get_the_same_adapters(fix):
     """Or a fork of one could be taken for the other. Each fix is matched alone, so they must agree on shared ones."""
     declared = {entry[0] for entry in (*seams._changes, *seams._moves, *obstacles.SETTINGS)}
-    ranges = [own for own in declared if (len(own.fixes) > 1 if fix == "several" else fix in own.fixes)]
+    shared = [own for own in declared if len(set(own.fixes) & set(FOOTING)) > 1]
+    ranges = shared if fix == "several" else [own for own in declared if fix in own.fixes]
     looks = {release: [digests_by_release(m)[release] for m in FOOTING.get(fix, COMMON)] for release in RELEASES}
     adapters = {release: {own for own in ranges if own.users({own.fixes[0]: release})} for release in RELEASES}
     assert adapters[RELEASES[0]] != adapters[RELEASES[-1]]

@@ -64,7 +64,7 @@ def stock_drops_micro_batches():
 
 def adapt_to_the_cpu():
     """Stock's faults that show only on a CPU would keep the tests from their subject. Precedes `init_distributed`."""
-    if is_at_most("0.19.6"):
+    if is_at_most("0.19.7"):
         TorchBackend.get_all_gather_function = classmethod(lambda _: _finished_gather)
     if not stage_1_and_2.split_half_float_double([torch.ones(1)]):  # or no scattered gradient would be reduced
         stage_1_and_2.split_half_float_double = lambda tensors: [

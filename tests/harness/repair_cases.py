@@ -42,16 +42,16 @@ IN_16_BITS = 0.012  # of a weight, after the rounding of three steps
 
 
 class Case(NamedTuple):
-    """A job, the repair that it makes log, the releases on which stock gets it wrong, and the first that runs it."""
+    """A job, the repair that it makes log, the releases on which stock gets it wrong, and those that run it."""
 
     job: Callable
     repair: str | None
     wrong: tuple[str, str]
-    since: str
+    runs_on: tuple[str, str]
 
     @property
     def can_run(self):
-        return Version(self.since) <= RELEASE
+        return Version(self.runs_on[0]) <= RELEASE <= Version(self.runs_on[1])
 
     @property
     def is_wrong_on_stock(self):
@@ -67,13 +67,13 @@ class Case(NamedTuple):
 CASES = {}
 
 
-def case(repair, first="", last="", since="0", **variants):
+def case(repair, first="", last="", since="0", until="99", **variants):
     """Registers `job(folder, **arguments)` once for each variant."""
 
     def register(job):
         for suffix, arguments in (variants or {"": {}}).items():
             name = f"{job.__name__}-{suffix}".rstrip("-")
-            CASES[name] = Case(functools.partial(job, **arguments), repair, (first, last), since)
+            CASES[name] = Case(functools.partial(job, **arguments), repair, (first, last), (since, until))
         return job
 
     return register
@@ -96,7 +96,7 @@ def one_engine_feeds_another(_, stage):
     reference = Reference(nn.ModuleList([encoder, decoder]))
 
     def loss(nets, rank, number):
-        hidden = nets[0](batch(nets[0], rank, number))
+        hidden = nets[0](batch(nets[0], rank, number)).tanh()
         return nets[1](hidden).square().mean() + hidden.mean()
 
     with engine_of(encoder, config_for(stage, 3)) as first, engine_of(decoder, config_for(stage, 3)) as second:
@@ -197,7 +197,8 @@ def a_layer_misses_micro_batches(_, stage, zero):
 
 
 @case("second_backward", "0.17.6", "0.19.9", stage2={"stage": 2})
-@case(None, last="0.19.9", stage3={"stage": 3}, stage2_offload={"stage": 2, "zero": OFFLOAD})
+@case(None, last="0.19.9", stage2_offload={"stage": 2, "zero": OFFLOAD})
+@case(None, last="0", stage3={"stage": 3})
 @case(None, bf16_sums={"stage": 1, "data_types": {"grad_accum_dtype": "bf16"}})
 def two_backwards_in_a_step(_, stage, **settings):
     def loss(net, rank, number):
@@ -209,6 +210,33 @@ def two_backwards_in_a_step(_, stage, **settings):
 
     within = 2e-3 if "data_types" in settings else 1e-5
     assert_trains_as_plain_torch(config_for(stage, **settings), loss=loss, backward=backward, within=within)
+
+
+@case(None, last="0", since="0.18.3", until="0.19.9", **stages(2), **stages(2, suffix="_offload", zero=OFFLOAD))
+@case(None, last="0", since="0.19.8", bf16_sums={"stage": 1, "data_types": {"grad_accum_dtype": "bf16"}})
+def zeroed_and_repeated(_, stage, **settings):
+    """Stock gets this right, since it doesn't keep the first backward's gradients."""
+
+    def backward(engine, loss, number):
+        one_backward(engine, loss, number + 50)
+        (engine.optimizer if number else engine).zero_grad()
+        one_backward(engine, loss, number)
+
+    assert_trains_as_plain_torch(config_for(stage, **settings), backward=backward, within=2e-3)
+
+
+@case(None, last="0", since="0.18.3", until="0.19.9", on_the_device={"zero": {}}, offload={"zero": OFFLOAD})
+def discriminator_of_a_gan(_, zero):
+    """Stock gets this right too. The generator's backward leaves gradients, which the script zeroes on the module."""
+    with engine_of(Net(), config_for(2, zero=zero)) as generator:
+
+        def backward(discriminator, loss, number):
+            generator.backward(discriminator(generator(batch(generator, 0, number))).mean())
+            generator.step()
+            discriminator.module.zero_grad()
+            one_backward(discriminator, loss, number)
+
+        assert_trains_as_plain_torch(config_for(2, zero=zero), backward=backward)
 
 
 def reentrant(layer, x):
@@ -236,7 +264,20 @@ def bf16_with_fp32_sums(_, zero):
     assert_trains_as_plain_torch(config, loss=rank_0_alone_has_a_loss, within=IN_16_BITS)
 
 
-@case("bf16_hooks", last="0.19.7")
+@case("bf16_optimizer", "0.17.6", "0.18.4")
+def resuming_with_fp32_sums(folder):
+    with engine_of(Net(), config_for(1, **BF16_WITH_FP32_SUMS, gradient_clipping=100.0)) as engine:
+        engine.save_checkpoint(folder)
+        runs = []
+        for _ in range(2):
+            one_backward(engine, square_loss, 0)
+            engine.step()
+            runs.append(weights_of(engine))
+            engine.load_checkpoint(folder)
+        torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+@case("bf16_hooks", "0.18.5", "0.19.7")
 def bf16_hooks_and_a_shared_weight(_):
     def loss(net, rank, number):
         return square_loss(net, rank, number, run=lambda layer, x: reentrant(layer, reentrant(layer, x)))
@@ -340,16 +381,21 @@ def overflow_in_one_partition(_):
 @case("rotary_frequencies", last="0.19.1")
 def rotary_frequencies(_):
     model, frequencies = Net(), 10000 ** -torch.linspace(0, 1, 8)
-    model.register_buffer("inv_freq", frequencies.clone(), persistent=False)
+    model.rotary = type("RotaryEmbedding", (nn.Module,), {"__module__": "transformers.models.any"})()
+    for module in (model, model.rotary):
+        module.register_buffer("inv_freq", frequencies.clone(), persistent=False)
     with engine_of(model, config_for(2, bf16={"enabled": True})):
-        assert model.inv_freq.device == model.layers[0].weight.device
-        assert torch.equal(model.inv_freq.cpu().float(), frequencies)
+        assert model.rotary.inv_freq.device == model.layers[0].weight.device
+        assert torch.equal(model.rotary.inv_freq.cpu().float(), frequencies)
+        assert (model.inv_freq.dtype is torch.bfloat16) == (Version("0.19.1") >= RELEASE)
 
 
 def loaded(engine, folder):
     engine.save_checkpoint(folder)
     saved = weights_of(engine)
     written(engine, folder)
+    for param in engine.parameters():
+        param.ds_secondary_tensor = None  # so that the forward cuts it from the written weight on every release
     square_loss(engine, 0, 0)
     engine.load_checkpoint(folder)
     return saved

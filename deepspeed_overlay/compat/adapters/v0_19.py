@@ -69,7 +69,7 @@ RING.up_to("0.19.1").move(Stage2, "_get_preflattened_grad_partition", None)
 RING.up_to("0.19.3").move(Stage2, "finalize_gradient_accumulation_boundary", None)
 RING.up_to("0.19.5").supply(Stage2, "gradient_average", True)
 RING.up_to("0.19.7").supply(Stage2, "_gradient_reduction_buffer_dtype", lambda self: self.dtype)
-ANY.up_to("0.19.7").supply(Stage2, "_use_compact_grad_partition_buffer", lambda self, group: False)
+ANY.supply(Stage2, "_use_compact_grad_partition_buffer", lambda self, group: False)
 RING.up_to("0.19.7").supply(Stage2, "_wait_for_offload_copies", lambda self: None)
 RING.up_to("0.19.9").supply(ThroughputTimer, "sync_current_stream", property(fset=_stop_synchronizing))
 

@@ -25,7 +25,8 @@ REPAIR = Repair(
     last="0.19.5",
 )
 
-_hooks_divide = [True]  # the last entry holds for every engine, on all of autograd's threads
+# A stack with an entry for each running engine.backward(). Its top says whether the hooks of any engine may divide.
+_hooks_divide = [True]
 
 
 @REPAIR.seams.around(DeepSpeedEngine, "backward")

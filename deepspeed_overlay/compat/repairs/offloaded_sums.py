@@ -13,6 +13,7 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from ...fixes.common import upstream_state
 from ...seams import RING, Stock
+from .discarded_gradients import on_discarded_gradients
 from .repair import Repair
 
 REPAIR = Repair(
@@ -43,13 +44,29 @@ def _sums_of(optimizer: Any) -> HostSums:
     return sums
 
 
-_SEAMS.replace(DeepSpeedZeroOptimizer, "async_accumulate_grad_in_cpu_via_gpu", lambda self, param: None)
+def _needs_the_repair(optimizer: Any) -> bool:
+    return bool(optimizer.cpu_offload) and type(optimizer) is DeepSpeedZeroOptimizer  # ZenFlow has sums of its own
+
+
+def _discard_finished_sums(optimizer: Any) -> None:
+    """As on stock, zeroing has no effect between the micro-batches of a step."""
+    if _needs_the_repair(optimizer) and _sums_of(optimizer).ready_for_update:
+        del optimizer._host_sums
+
+
+on_discarded_gradients(_SEAMS, _discard_finished_sums)
+
+
+@_SEAMS.around(DeepSpeedZeroOptimizer, "async_accumulate_grad_in_cpu_via_gpu")
+def leaving_it_to_the_repair(stock: Stock, self: Any, param: Any) -> None:
+    if not _needs_the_repair(self):
+        stock(self, param)
 
 
 @_SEAMS.around(DeepSpeedZeroOptimizer, "copy_grads_in_partition")
 def adding_the_earlier_sum(stock: Stock, self: Any, param: Any, *group: Any) -> None:
     number = self.get_param_id(param)
-    if not self.cpu_offload or self._use_compact_grad_partition_buffer(self.grad_position[number][0]):
+    if not _needs_the_repair(self) or self._use_compact_grad_partition_buffer(self.grad_position[number][0]):
         stock(self, param, *group)
         return
     sums, (_, start, _, numel) = _sums_of(self), self.grad_position[number]
@@ -69,10 +86,12 @@ def adding_the_earlier_sum(stock: Stock, self: Any, param: Any, *group: Any) -> 
 @_SEAMS.around(DeepSpeedZeroOptimizer, "independent_gradient_partition_epilogue")
 def completing_the_sums(stock: Stock, self: Any) -> None:
     """A weight that has had no gradient in a step's last backward gets one of zeros."""
+    sums = _sums_of(self)
     stock(self)
-    if not (self.cpu_offload and upstream_state.at_boundary(self)):
+    self._host_sums = sums  # the oldest epilogues call zero_grad
+    if not (_needs_the_repair(self) and upstream_state.at_boundary(self)):
         return
-    ready, attribute = _sums_of(self).ready_for_update, "grad_accum" if self.use_grad_accum_attribute else "grad"
+    ready, attribute = sums.ready_for_update, "grad_accum" if self.use_grad_accum_attribute else "grad"
     for group, params in enumerate(self.params_in_partition):
         for param in () if self._use_compact_grad_partition_buffer(group) else params:
             if self.get_param_id(param) not in ready and param.numel():
@@ -84,7 +103,7 @@ def completing_the_sums(stock: Stock, self: Any) -> None:
 @REPAIR.seams.up_to(_LAST_TO_DROP).around(DeepSpeedZeroOptimizer, "step")
 def logging_the_effect(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     kept_by_stock = min(self.gradient_accumulation_steps, 2)
-    if self.cpu_offload and self.partition_gradients and self.micro_step_id + 1 > kept_by_stock:
+    if _needs_the_repair(self) and self.partition_gradients and self.micro_step_id + 1 > kept_by_stock:
         REPAIR.log_effect()
     return stock(self, *args, **kwargs)
 

@@ -31,7 +31,7 @@ class Repair:
         return members_of(self.footing)
 
     def log_effect(self, only_here: bool = False) -> None:
-        """Call where the repair changes the job's numbers. Rank 0 prints once, as does a rank that may be alone."""
+        """Prints once, on rank 0. Pass ``only_here`` where the fault may hit this rank and spare rank 0."""
         if not self._is_logged and (only_here or dist.get_rank() == 0):
             self._is_logged = True
             print(f"[Rank {dist.get_rank()}] {BLOCK}: the repair {self.name} has taken effect. On stock, {self.fault}")

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
-from ...fixes.repairs.finished_sums import add_finished_sums, take_finished_sums
+from ...fixes.repairs.finished_sums import add_finished_sums, note_zeroed_gradients, take_finished_sums
 from ...seams import Stock
+from .discarded_gradients import on_discarded_gradients
 from .repair import Repair
 
 REPAIR = Repair(
@@ -21,16 +21,9 @@ REPAIR = Repair(
 def adding_to_the_finished_sums(stock: Stock, self: Any) -> None:
     finished = take_finished_sums(self)
     stock(self)
-    if vars(self).pop("_gradients_were_zeroed", False):
-        finished = {}
     add_finished_sums(self, finished)
     if finished:
         REPAIR.log_effect()
 
 
-@REPAIR.seams.up_to("0.19.9", since=REPAIR.first).around(DeepSpeedEngine, "zero_grad")
-def noting_a_discarded_step(stock: Stock, self: Any) -> None:
-    """On these releases a script can discard a step's gradients so, since the next backward replaces them."""
-    stock(self)
-    if isinstance(self.optimizer, DeepSpeedZeroOptimizer):
-        self.optimizer._gradients_were_zeroed = True
+on_discarded_gradients(REPAIR.seams, note_zeroed_gradients)

@@ -1,7 +1,7 @@
 """ZeRO-3 keeps no record of which weights have had a gradient in this step.
 
-It overwrites a weight's sum all through a step's first backward, adds to it later, and leaves it if nothing comes. So
-a weight that misses the first micro-batch gets an earlier step's gradient again.
+In a step's first backward each gradient replaces its weight's sum, and in later ones it is added. So the sum of a
+weight that misses the first backward still holds the gradient of an earlier step.
 """
 
 from typing import Any
@@ -43,9 +43,10 @@ def adding_after_the_first(stock: Stock, self: Any, params: list[Any], partition
 def completing_the_sums(stock: Stock, self: Any) -> None:
     """A weight whose sum isn't ready after a step's last backward gets a gradient of zeros."""
     stock(self)
-    if not upstream_state.at_boundary(self):
-        return
     ready, device = vars(self).get("_sums", {}), get_accelerator().current_device_name()
+    fills_its_own_sums = not ready and self.gradient_release is None  # as SuperOffload, ZenFlow and DeepCompile do
+    if fills_its_own_sums or not upstream_state.at_boundary(self):
+        return
     if lacking := [param for group in self.fp16_groups for param in group if not ready.get(param.ds_id)]:
         REPAIR.log_effect()
         for param, own in zip(lacking, upstream_state.gradient_sums(self, [p.ds_id for p in lacking]), strict=True):

@@ -176,6 +176,11 @@ def _do_nothing(*_: Any) -> None:
     pass
 
 
+def take_backward_hook(module: Any, handle: Any) -> Any:
+    """Removes the hook of ``handle`` and returns it, or None if ``module`` doesn't have it."""
+    return module._backward_hooks.pop(handle.id, None)
+
+
 def has_backward_hooks(module: Any) -> bool:
     return bool(module._backward_hooks)
 

@@ -11,6 +11,7 @@ Note [No stale copy]
 
 import weakref
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 import torch
@@ -60,6 +61,7 @@ class GatherSchedule:
         if gradients is not None:
             gradients.carrier = weakref.proxy(self)
         self._shards, self._checksums = ShardWatch(), Checksums(model.parameters())
+        self._versions: dict[int, int] = {}  # of the shards of the weights that the last forward has kept
         self._written: set[int] = set()  # the shards whose writes this rank has yet to report
         self._follows_backward = False
         self._called = model  # the module of the latest outermost call
@@ -164,7 +166,9 @@ class GatherSchedule:
 
     def watch_shards(self) -> None:
         """The weights that will outlast this pass are as new as their shards, unless they are watched already."""
-        lasting = self._persistent + (self._weights.having(State.KEPT) if self.copies.evaluating else [])
+        kept = self._weights.having(State.KEPT)
+        self._versions = {param.ds_id: torch_private.version_of(param.ds_tensor) for param in kept}
+        lasting = self._persistent + (kept if self.copies.evaluating else [])
         self._shards.watch(param for param in lasting if is_gathered(param) and not upstream_state.held_by_user(param))
 
     def end_checkpoint(self) -> None:
@@ -249,7 +253,9 @@ class GatherSchedule:
         """Returns whether this rank has written a shard since it last looked."""
         copies = [(param, param.data) for param in unwatched]
         written = differ_from_their_shards(copies, self._limits.outlier_bytes // 4) + self._shards.changed()
-        written += [param for param in self._checksums.changed() if param.ds_secondary_tensor is not None]
+        # A write may spare this rank's numbers and change another's, and all ranks should notice it.
+        written += [p for p in unwatched if torch_private.version_of(p.ds_tensor) > self._versions.get(p.ds_id, inf)]
+        written += [p for p in self._checksums.changed(self._called.parameters()) if p.ds_secondary_tensor is not None]
         self._written.update(param.ds_id for param in written)
         return bool(written)
 

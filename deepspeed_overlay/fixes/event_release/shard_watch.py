@@ -48,23 +48,30 @@ class _Snapshot:
 
 
 class Checksums:
-    """The sums of the bits of the shards whose weights hpZ copies. Those are too large for snapshots."""
+    """Checksums of the shards whose weights hpZ copies. Those are too large for snapshots."""
 
     def __init__(self, params: Iterable[Any]) -> None:
-        self._params = [param for param in params if param.ds_zero_param_process_group is not None]
-        self._sums = self._read()
+        copied = [param for param in params if param.ds_zero_param_process_group is not None]
+        self._sums = _checksums(copied)
 
     def __bool__(self) -> bool:
-        return bool(self._params)
+        return bool(self._sums)
 
-    def changed(self) -> list[Any]:
-        """The weights whose shards have been written since the last call."""
-        before, self._sums = self._sums, self._read()
-        return [param for param, old, new in zip(self._params, before, self._sums, strict=True) if old != new]
+    def changed(self, params: Iterable[Any]) -> list[Any]:
+        """Those of ``params`` whose shards have been written since they were last asked about."""
+        copied = [param for param in params if getattr(param, "ds_id", None) in self._sums] if self else []
+        before, self._sums = self._sums, self._sums | _checksums(copied)
+        return [param for param in copied if before[param.ds_id] != self._sums[param.ds_id]]
 
-    def _read(self) -> list[int]:
-        sums = [_bits(param.ds_tensor).sum(dtype=torch.int64).to(param.device) for param in self._params]
-        return torch.stack(sums).tolist() if sums else []
+
+def _checksums(params: list[Any]) -> dict[int, int]:
+    sums = torch.stack([_checksum(param.ds_tensor).to(param.device) for param in params]).tolist() if params else []
+    return {param.ds_id: checksum for param, checksum in zip(params, sums, strict=True)}
+
+
+def _checksum(shard: torch.Tensor) -> torch.Tensor:
+    """The sum of the numbers misses small changes, and the sum of their bits misses changes of sign that cancel."""
+    return _bits(shard).sum(dtype=torch.int64) + _bits(shard.sum(dtype=torch.float32))
 
 
 class ShardWatch:

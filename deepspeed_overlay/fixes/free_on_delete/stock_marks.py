@@ -17,6 +17,7 @@ from torch.utils.hooks import BackwardHook
 
 from ..common.backward_marks import mark
 from ..common.hook_watch import own_hooks
+from ..common.torch_private import take_backward_hook
 from .weak_links import Tether
 
 
@@ -64,8 +65,8 @@ class _LeafHook:
 
 def tether_leaf_hooks(optimizer: Any) -> None:
     for module in getattr(optimizer, "leaf_parameters", ()):
-        for handle in [handle for handle in optimizer._leaf_module_hooks if handle.id in module._backward_hooks]:
-            hook = _LeafHook(optimizer, module._backward_hooks.pop(handle.id))
+        for stock_hook in filter(None, [take_backward_hook(module, h) for h in optimizer._leaf_module_hooks]):
+            hook = _LeafHook(optimizer, stock_hook)
             optimizer._leaf_module_hooks += [
                 module.register_forward_pre_hook(hook.before_forward),
                 module.register_forward_hook(hook.after_forward, always_call=True),

@@ -14,6 +14,11 @@ import torch
 Sums = dict[int, list[torch.Tensor]]  # by parameter group
 
 
+def note_zeroed_gradients(optimizer: Any) -> None:
+    """Call in ``zero_grad``. The next backward then replaces the finished sums, as it does in torch."""
+    optimizer._replaces_finished_sums = True
+
+
 def take_finished_sums(optimizer: Any) -> Sums:
     """Call as a backward's epilogue begins. Takes the step's gradients wherever no running sum includes them."""
     finished = {
@@ -24,11 +29,12 @@ def take_finished_sums(optimizer: Any) -> Sums:
         and not optimizer._use_compact_grad_partition_buffer(group)
     }
     optimizer.averaged_gradients.update(dict.fromkeys(finished))
-    return finished
+    return {} if vars(optimizer).get("_replaces_finished_sums") else finished
 
 
 def add_finished_sums(optimizer: Any, finished: Sums) -> None:
     """Call as that epilogue ends."""
+    optimizer._replaces_finished_sums = False
     for group, sums in finished.items():
         if (newer := optimizer.averaged_gradients[group]) is not None:
             for total, gradient in zip(sums, newer, strict=True):

@@ -19,5 +19,5 @@ def drop_secondary_shards(params: Iterable[Any]) -> bool:
 
 
 def lacking_secondary_shards(params: Iterable[Any]) -> list[Any]:
-    """If these are released with edits that the primary shards don't get, their new secondary shards must go."""
+    """Releasing these weights cuts secondary shards from the gathered copies, with any edits that those hold."""
     return [param for param in params if param.ds_secondary_tensor is None]
