@@ -4,6 +4,7 @@ import types
 from typing import Any
 
 from deepspeed.runtime import engine
+from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage2
 
@@ -33,7 +34,6 @@ RELEASE.up_to("0.18.4").supply(engine.DeepSpeedEngine, "zero_allgather_sequentia
 def _end_with_the_backward(fix: Any, owner: Any, attachment: str) -> None:
     """These releases end a ``loss.backward()`` in its last weight's hook, while modules are still in backward."""
     seams = fix.up_to("0.18.4", since="0.18.3")
-    seams.supply(owner, "_backward_hook_state", types.SimpleNamespace())
 
     @seams.around(owner, "enter_backward")
     def enter_backward(stock: Stock, self: Any) -> None:
@@ -50,6 +50,7 @@ def _end_with_the_backward(fix: Any, owner: Any, attachment: str) -> None:
             stock(self)
 
 
+ANY.up_to("0.18.4", since="0.18.3").supply(ZeROOptimizer, "_backward_hook_state", types.SimpleNamespace())
 _end_with_the_backward(RING, Stage2, "ring_reduction")
 _end_with_the_backward(RELEASE, Stage3, "gradient_release")
 
