@@ -120,5 +120,5 @@ def switch(fixes: bool) -> str:
 
 def fixes_logged(log: Path) -> list[str]:
     """A launcher may put something in front of each line."""
-    pattern = rf"(?:\[Rank 0\] {BLOCK}|deepspeed-overlay): (.*)"
+    pattern = rf"(?:\[Rank \d+\] {BLOCK}|deepspeed-overlay): (.*)"
     return list(dict.fromkeys(re.findall(pattern, log.read_text(errors="replace"))))

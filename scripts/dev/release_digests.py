@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+import deepspeed  # noqa: F401 (its hook would find the repairs half imported)
 from packaging.version import Version
 
 from deepspeed_overlay.compat import source_check

@@ -1,8 +1,11 @@
 """The matrix reports what the tests found, and the page lists every release that the overlay calls tested."""
 
+import re
+
 import pytest
 
 from deepspeed_overlay.activation import SUPPORTED_VERSIONS
+from deepspeed_overlay.compat.repairs import REPAIRS
 from scripts.dev.matrix import COLUMNS, FAILED, PAGE, verdicts, with_rows
 
 JUNIT = """<testsuite>
@@ -36,3 +39,11 @@ def test_a_run_changes_only_its_own_rows():
 def test_every_tested_release_has_passed():
     rows = [line for line in PAGE.read_text().splitlines() if line.count("|") == len(COLUMNS) + 2][2:]
     assert [row.split()[1] for row in reversed(rows) if FAILED not in row] == list(SUPPORTED_VERSIONS)
+
+
+def test_the_table_of_faults_has_every_repair():
+    rows = [line.split("|") for line in PAGE.read_text().splitlines() if re.search(r"\| (Mend|Stop)", line)]
+    actions = {name: row[3].split()[0] for row in rows for name in re.findall(r"`(\w+)`", row[4])}
+    assert {name: action.startswith("Stop") for name, action in actions.items()} == {
+        name: repair.stops_the_job for name, repair in REPAIRS.items()
+    }
