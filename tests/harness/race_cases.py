@@ -51,7 +51,7 @@ RACE_CASES = {
     "several_producers_8061": RaceCase(
         _ring(2, TWO_BLOCKS, 100),
         {**DEEP, "streams": 4, "hook_stall_ms": 60},
-        lambda: without_fence("wait_stream", "wire._pack"),
+        lambda: without_fence("wait_stream", "wire._readable"),
     ),
     "reduced_before_it_is_ready": RaceCase(
         _ring(2, ONE_BLOCK, 100), {**DEEP, "hook_stall_ms": 60}, lambda: without_fence("wait_stream", "wire.reduce")

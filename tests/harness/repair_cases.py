@@ -157,7 +157,7 @@ def no_sync(_):
         reference.assert_matches(model)
 
 
-@case(None, "0.16.4", "0.19.5")
+@case(None, "0.16.4", "0.19.2")
 def two_pipeline_stages(_):
     def error(output, target):
         return (output - target).square().mean()

@@ -181,7 +181,7 @@ class TestReadsThatIgnoreTheClass(DistributedTest):
         with engine_for(zero3(LARGE), MODEL) as engine:
             step(engine, 3)
             loss, weight = engine(batches(1)[0]), late_weight(engine)
-            for read in (torch.tensor, torch.jit.CompilationUnit("def f(x):\n  return x.tanh()").f):
+            for read in (torch.tensor, torch.jit.CompilationUnit("def f(x):\n  return x.tanh()\n").f):
                 with pytest.raises(RuntimeError, match="released until backward"):
                     read(weight)
             assert torch.tensor(weight[...]).shape == (WIDTH, WIDTH)
