@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ..fixes.common.settings import OverlaySettings
+from ..fixes.common.config import read_overlay_config
 from . import CompareError
 from .job import STEPS, Machine
 
@@ -65,7 +65,7 @@ def _normalize(config: Config) -> None:
                 raise CompareError(f"the config's {path} must be one of {json.dumps(choices)}, got {block[key]!r}")
             block[key] = choices[choices.index(value)]
     try:
-        OverlaySettings.from_config(config)
+        read_overlay_config(config)
     except ValueError as error:
         raise CompareError(str(error)) from error
 

@@ -1,6 +1,5 @@
 """Reads a DeepSpeed config from its own JSON or Hjson file, or from accelerate's file."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,8 +37,10 @@ def _read(path: Path) -> dict[str, Any]:
         raise CompareError(f"can't read the config {path}: {error.strerror}") from error
     if len(data) > _MOST_BYTES:
         raise CompareError(f"the config {path} is past the limit of {_MOST_BYTES / 1e6:g} MB")
-    # Only a comment or a path could hold text that isn't ASCII, so an unknown code page is no reason to stop.
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CompareError(f"the config {path} isn't saved as UTF-8, so a job couldn't read it either") from error
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
     try:
         settings = yaml.safe_load(text) if is_yaml else hjson.loads(text, object_pairs_hook=_without_duplicates)

@@ -17,9 +17,9 @@ def report(
     paths: Sequence[Path], baseline: Sequence[Path], picture: Path | None, as_json: bool, budget: str | None = None
 ) -> None:
     try:
-        allowed = None if budget is None else parse_size_or_share("--memory-budget", budget)
+        allowed = None if budget is None else parse_size_or_share(budget)
     except ValueError as error:
-        raise ReportError(str(error)) from error
+        raise ReportError(f"--memory-budget {error}") from error
     if picture and (picture.suffix.lower() not in (".png", ".svg", ".pdf") or not picture.parent.is_dir()):
         raise ReportError(f"--plot takes a .png, .svg or .pdf file in a folder that exists, not {picture}")
     found = {name: find_recordings(given) for name, given in (("baseline", baseline), ("run", paths)) if given}

@@ -120,4 +120,4 @@ def test_patched_tree_never_imports_the_overlay():
         "print(type(DeepSpeedConfig({'train_batch_size': 1}).zero_overlay).__module__)"
     )
     run = python("-c", script)
-    assert run.stdout.endswith("deepspeed.runtime.zero.fixes.common.settings\n"), run.stderr
+    assert run.stdout.endswith("deepspeed.runtime.zero.fixes.common.config\n"), run.stderr

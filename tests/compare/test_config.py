@@ -20,8 +20,15 @@ def fit(config, machine=CPU, ranks=2):
     return fit_config(config, 100, machine, ranks)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_reads_any_usual_encoding(tmp_path, encoding):
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_named(tmp_path, encoding):
+    (tmp_path / "ds.json").write_bytes(("// größer ist besser\n" + TRAINER.read_text()).encode(encoding))
+    with pytest.raises(CompareError, match="isn't saved as UTF-8"):
+        read_config(tmp_path / "ds.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_reads_utf8_as_windows_saves_it(tmp_path, encoding):
     text = "// größer ist besser\n" + TRAINER.read_text()
     (tmp_path / "ds.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert read_config(tmp_path / "ds.json") == json.loads(TRAINER.read_text())

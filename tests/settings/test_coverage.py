@@ -79,7 +79,7 @@ TRAINER = (ROOT / "tests/data/trainer_zero3.json").read_text()
     [
         ("a.json", TRAINER, 0, "event_release on"),
         ("a.json", codecs.BOM_UTF8 + TRAINER.replace("\n", "\r\n").encode(), 0, "event_release on"),
-        ("a.json", TRAINER.encode("utf-16"), 0, "event_release on"),
+        ("a.json", TRAINER.encode("utf-16"), 2, "saved as UTF-8"),
         ("a.hjson", "# ours\nzero_optimization: {stage: 2, overlap_comm: false,}", 0, "because of overlap_comm=false"),
         ("a.json", '{"zero_optimization": {"stage": 3, "zero_quantized_gradients": true}}', 1, "quantized gradients"),
         ("a.json", '{"zero_optimization": {"stage": 3}, "amp": {"enabled": "auto"}}', 0, "event_release on"),

@@ -1,14 +1,13 @@
 """The `zero_overlay` block, as DeepSpeed's own config class reads it on either route."""
 
-import dataclasses
 from unittest import mock
 
 import pytest
 from deepspeed.runtime.config import DeepSpeedConfig
 from harness.subject import mechanism
 
-DEFAULTS = mechanism("common.settings").OverlaySettings()
-SWITCHES = [name for name, value in dataclasses.asdict(DEFAULTS).items() if isinstance(value, bool)]
+DEFAULTS = mechanism("common.config").OverlayConfig()
+SWITCHES = [name for name, value in DEFAULTS if isinstance(value, bool)]
 
 
 def settings(**config):
@@ -23,7 +22,7 @@ def test_defaults_need_no_block(config):
 
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_each_switch_stands_alone(switch):
-    assert settings(zero_overlay={switch: False}) == dataclasses.replace(DEFAULTS, **{switch: False})
+    assert settings(zero_overlay={switch: False}) == DEFAULTS.model_copy(update={switch: False})
 
 
 @pytest.mark.parametrize(
@@ -73,7 +72,7 @@ def test_misplaced_block_is_refused():
     with pytest.raises(ValueError, match="zero_overlay"):
         settings(**config)
     with pytest.raises(ValueError, match="top level"):
-        DEFAULTS.from_config(config)
+        mechanism("common.config").read_overlay_config(config)
 
 
 @pytest.mark.parametrize("spelling", ["0", "false", " OFF "])

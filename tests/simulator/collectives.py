@@ -105,11 +105,18 @@ def collective_patches(timeline, memory):
 
         return mock.patch.object(torch.distributed.ProcessGroup, method, call)
 
+    def all_gather_object(*args, real=torch.distributed.all_gather_object):
+        """It touches no tensor of the job's, and the host waits for its result."""
+        with torch._C._DisableTorchDispatch():
+            real(*args)
+        timeline.current.synchronize()
+
     stand_ins = {name: simulated(name, getattr(backend, name), written) for name, written in WRITTEN.items()}
     for function, (name, arguments) in DIRECT.items():
         stand_ins[function] = simulated(name, getattr(backend, function), arguments[:1], arguments)
     return [
         mock.patch.multiple(backend, **stand_ins),
+        mock.patch.object(torch.distributed, "all_gather_object", all_gather_object),
         mock.patch.object(torch.distributed, "get_backend", lambda group=None: "simulated"),
         mock.patch.object(mechanism("event_release.collectives"), "is_gloo", lambda _: False),  # which remembers
         coalesced(COALESCED, "all_gather_into_tensor_coalesced", backend.all_gather_function),

@@ -47,6 +47,12 @@ def ranks_of(group: Any) -> list[int]:
     return torch.distributed.get_process_group_ranks(group_or_world(group))
 
 
+def all_gather_objects(own: Any, group: Any) -> list[Any]:
+    objects = [None] * size_of(group)
+    torch.distributed.all_gather_object(objects, own, group)
+    return objects
+
+
 def all_gather_coalesced(outputs: list[torch.Tensor], shards: list[torch.Tensor], group: Any) -> None:
     """Several gathers in one launch on the current stream, with no copy."""
     options = distributed_c10d.AllgatherOptions()

@@ -14,10 +14,9 @@ import torch
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 
+from .c10d import all_gather_objects
 from .streams import Stream, switched_to
 from .wait_clock import Cause, waits_for
-
-_MOST_SHARED = 32  # values at a time, however many ranks there are
 
 
 class PendingExtremes(NamedTuple):
@@ -72,18 +71,12 @@ class Consensus:
 
     def share(self, value: Any) -> tuple[list[Any], bool]:
         """The ranks' values other than None, each once and as JSON gives it back, and whether all had the same."""
-        text = json.dumps(value).encode()
-        digest = 0 if value is None else 1 + int.from_bytes(hashlib.sha256(text).digest()[:7], "big")
-        (least,), (elected,) = self.extremes([digest])
-        if least == elected:
-            return [json.loads(text)] if digest else [], True
-        values: list[Any] = []
-        while elected and len(values) < _MOST_SHARED:
-            own = text if digest == elected else b""
-            own = own.ljust(self._max([len(own)])[0], b"\0")
-            values.append(json.loads(bytes(self._max(list(own), torch.uint8))))
-            (elected,) = self._max([digest if digest < elected else 0])
-        return values, False
+        text = json.dumps(value)
+        if not self.differs(int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")):
+            return [] if value is None else [json.loads(text)], True
+        with self._on_its_stream():
+            texts = all_gather_objects(text, self.group)
+        return [json.loads(text) for text in dict.fromkeys(texts) if text != "null"], False
 
     def least(self, numbers: list[int]) -> list[int]:
         """The least of each on any rank."""

@@ -1,15 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""The ``zero_overlay`` block of the DeepSpeed config, and the ``DS_OVERLAY`` switch."""
+"""The ``DS_OVERLAY`` switch, and the notation of sizes. Python reads this as it starts, so it imports little."""
 
-import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 BLOCK = "zero_overlay"
 BUDGET_VARIABLE = "DS_OVERLAY_MEMORY_BUDGET"
@@ -35,57 +32,13 @@ def required() -> bool:
 
 @dataclass(frozen=True)
 class Share:
-    """Of a device's memory."""
+    """A budget that is a share of a device's memory."""
 
     fraction: float
 
 
-@dataclass(frozen=True)
-class OverlaySettings:
-    """A switch per fix, and budgets in bytes. A budget of None is ``"auto"``."""
-
-    reduce_ring: bool = True
-    event_release: bool = True
-    free_on_delete: bool = True
-    reduce_budget: int | None = None
-    prefetch_budget: int | None = None
-    overlap_gather: bool = False
-    memory_budget: int | Share | None = None
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> "OverlaySettings":
-        if switched_off():
-            return cls(reduce_ring=False, event_release=False, free_on_delete=False)
-        zero = config.get("zero_optimization")  # in the oldest configs, true or false
-        if isinstance(zero, Mapping) and BLOCK in zero:
-            raise ValueError(f'"{BLOCK}" belongs at the top level of the config, beside "zero_optimization"')
-        block = config.get(BLOCK)
-        if block is None:
-            block = {}
-        if not isinstance(block, Mapping):
-            raise ValueError(f'"{BLOCK}" must be an object of settings, got {block!r}')
-        parsers: dict[str, Callable[[str, object], Any]]
-        parsers = {field.name: _parse_switch if field.type is bool else _parse_size for field in fields(cls)}
-        parsers["memory_budget"] = parse_size_or_share
-        values: dict[str, Any] = {}
-        if "memory_budget" not in block and (budget := os.environ.get(BUDGET_VARIABLE, "").strip()):
-            values["memory_budget"] = parse_size_or_share(BUDGET_VARIABLE, budget)
-        for key, value in block.items():
-            if key not in parsers:
-                guesses = difflib.get_close_matches(str(key), parsers, n=1)
-                hint = f'Did you mean "{guesses[0]}"?' if guesses else f"The keys are {', '.join(parsers)}."
-                raise ValueError(f"{BLOCK}.{key} is not a setting. {hint}")
-            values[key] = parsers[key](f"{BLOCK}.{key}", value)
-        return cls(**values)
-
-
-def _parse_switch(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} must be true or false, got {value!r}")
-    return value
-
-
-def _parse_size(name: str, value: object) -> int | None:
+def parse_size(value: object) -> int | None:
+    """In bytes. ``"auto"`` gives None."""
     text = str(value).strip().lower()
     if text == "auto":
         return None
@@ -95,14 +48,14 @@ def _parse_size(name: str, value: object) -> int | None:
         # A bare 0.5 is more likely a share of the device, or gigabytes, than half a byte.
         if math.isfinite(size) and (power or size.is_integer()):
             return round(size)
-    raise ValueError(f'{name} must be "auto" or a size in bytes such as 5e8 or "512MB", got {value!r}')
+    raise ValueError(f'must be "auto" or a size in bytes such as 5e8 or "512MB", got {value!r}')
 
 
-def parse_size_or_share(name: str, value: object) -> int | Share | None:
+def parse_size_or_share(value: object) -> int | Share | None:
     share = _SHARE.fullmatch(str(value).strip())
     if share and 0 < float(share["percent"]) <= 100:
         return Share(float(share["percent"]) / 100)
     try:
-        return _parse_size(name, value)
+        return parse_size(value)
     except ValueError:
-        raise ValueError(f'{name} must be a size such as "70GB" or a share such as "90%", got {value!r}') from None
+        raise ValueError(f'must be a size such as "70GB" or a share such as "90%", got {value!r}') from None

@@ -20,6 +20,7 @@ Note [Unscheduled all-reduce]
 """
 
 import contextlib
+import functools
 import json
 import os
 import threading
@@ -29,6 +30,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from deepspeed.accelerator import get_accelerator
+
 from ..common.c10d import StoreError, group_or_world, own_rank, size_of
 from ..common.rank_check import rendezvous_store
 from ..common.settings import BLOCK
@@ -36,7 +39,7 @@ from ..common.torch_private import collectives_by_group
 from ..common.wait_clock import Cause, waits_for
 
 _LOOK_SECONDS = 1.0  # between a waiting rank's looks at the store, since most waits need none
-_SPIN_SECONDS = 1e-5
+_CPU_PAUSE_SECONDS = 1e-5
 _ENDED = 2**62  # the count of a rank that will make no more collectives
 
 _Counts = dict[str, int]  # of collectives, by the name of the process group
@@ -57,6 +60,9 @@ class DeadlockCheck:
         self._store = rendezvous_store()
         self._ranks = size_of(group)
         self._lock = threading.Lock()  # the stall watch's thread calls ``answer``
+        # On a GPU the device idles until this rank goes on, so it spins as CUDA's waits do. A CPU needs its cores.
+        is_on_a_cpu = get_accelerator().device_name() == "cpu"
+        self._give_way = functools.partial(time.sleep, _CPU_PAUSE_SECONDS) if is_on_a_cpu else os.sched_yield
         self._origin = _Origin()
         self._at_launch: _Counts | None = None  # set while this rank's part in an all-reduce is launched and unread
         self._counted_at: str | None = None  # the store's key, once counted. See Note [Unscheduled all-reduce].
@@ -92,7 +98,7 @@ class DeadlockCheck:
         pause = _LOOK_SECONDS / 100 if self._last_was_unscheduled else _LOOK_SECONDS
         next_look = time.monotonic() + pause
         while not is_done():
-            time.sleep(_SPIN_SECONDS)
+            self._give_way()
             if time.monotonic() > next_look:
                 if (blocked := self.answer()) is not None:
                     return blocked

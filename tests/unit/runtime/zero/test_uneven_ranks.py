@@ -289,9 +289,10 @@ class TestManyRanksThatRunOtherModules(DistributedTest):
     def test_hpz(self):
         assert_as_plain_torch(make_config(3, {**GROUPED, "zero_hpz_partition_size": 2}))
 
-    def test_with_more_traces_than_are_shared_at_once(self):
-        with mock.patch.object(mechanism("common.consensus"), "_MOST_SHARED", 1):
-            assert_as_plain_torch()
+    def test_each_ranks_value_is_shared_once(self):
+        consensus, rank = mechanism("common.consensus").Consensus(None), dist.get_rank()
+        assert consensus.share([None, [1, 2], "3", [1, 2]][rank]) == ([[1, 2], "3"], False)
+        assert consensus.share([1]) == ([[1]], True)
 
 
 class TestEightRanksThatRunOtherModules(DistributedTest):
