@@ -4,6 +4,7 @@ A release that is new gets recorded for its run, and stays so only if it passes.
 """
 
 import argparse
+import itertools
 import os
 import re
 import subprocess
@@ -82,17 +83,27 @@ def verdicts(junit: str) -> list[str]:
     return cells
 
 
+def rows_of(page: str) -> dict[str, list[str]]:
+    """The cells of each release in the page's table."""
+    rows = [line.strip("| ").split(" | ") for line in _split_at_the_rows(page)[1].splitlines()]
+    return {release: cells for releases, *cells in rows for release in releases.split(", ")}
+
+
 def with_rows(page: str, rows: dict[str, list[str]]) -> str:
-    """The page, with these rows in its table. The others stay."""
+    """The page, with these releases' cells in its table. Neighbours that have the same cells share a row."""
+    rows = rows_of(page) | rows
+    runs = itertools.groupby(sorted(rows, key=Version, reverse=True), key=rows.__getitem__)
+    before, _, after = _split_at_the_rows(page)
+    return before + "".join(_row([", ".join(releases), *cells]) for cells, releases in runs) + after
+
+
+def _split_at_the_rows(page: str) -> tuple[str, str, str]:
     head = f"{_row(['Release', *COLUMNS])}|{'---|' * (len(COLUMNS) + 1)}\n"
     before, found, rest = page.partition(head)
     if not found:
         raise ValueError(f"{PAGE} has no table that begins\n{head}")
-    old = re.findall(r"\A(?:\|.*\n)*", rest)[0]
-    lines = {line.split()[1]: line for line in old.splitlines(keepends=True)}
-    lines.update({release: _row([release, *cells]) for release, cells in rows.items()})
-    table = "".join(lines[release] for release in sorted(lines, key=Version, reverse=True))
-    return before + head + table + rest.removeprefix(old)
+    rows = re.findall(r"\A(?:\|.*\n)*", rest)[0]
+    return before + head, rows, rest.removeprefix(rows)
 
 
 def _row(cells: list[str]) -> str:

@@ -70,7 +70,8 @@ def _failure(item: pytest.Item) -> str:
 def _overlay_fences(backports: bool) -> list[Fence]:
     package = ROOT / "deepspeed_overlay"
     files = [file for folder in ("fixes", "runtime", "compat") for file in (package / folder).rglob("*.py")]
-    return find_fences(ROOT, (file for file in files if (file.parent.name == "adapters") == backports))
+    for_older_releases = {package / "compat/adapters", package / "compat/repairs"}
+    return find_fences(ROOT, (file for file in files if (file.parent in for_older_releases) == backports))
 
 
 def _patched_fences(tree: Path) -> list[Fence]:
@@ -86,7 +87,7 @@ def main(scratch: Path) -> int:
     parser = argparse.ArgumentParser(prog="python -m scripts.dev.mutation_check", description=__doc__)
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--route", choices=["overlay", "patches"], help="patches: check a patched copy of DeepSpeed")
-    which.add_argument("--backports", action="store_true", help="check the adapters' fences: needs an old release")
+    which.add_argument("--backports", action="store_true", help="check the fences for older releases, on one of those")
     args = parser.parse_args()
     try:
         mutations = Mutations(_patched_fences(scratch) if args.route == "patches" else _overlay_fences(args.backports))

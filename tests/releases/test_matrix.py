@@ -6,7 +6,7 @@ import pytest
 
 from deepspeed_overlay.activation import SUPPORTED_VERSIONS
 from deepspeed_overlay.compat.repairs import REPAIRS
-from scripts.dev.matrix import COLUMNS, FAILED, PAGE, verdicts, with_rows
+from scripts.dev.matrix import COLUMNS, FAILED, PAGE, rows_of, verdicts, with_rows
 
 JUNIT = """<testsuite>
 <testcase classname="test_against_stock" name="test_parity[a-stage1]"/>
@@ -29,16 +29,17 @@ def test_a_column_passes_only_if_its_tests_ran_and_passed():
 
 def test_a_run_changes_only_its_own_rows():
     page, cells = PAGE.read_text(), ["new"] * len(COLUMNS)
-    before, after = page.splitlines(), with_rows(page, {"0.16.4": cells, "0.100.0": cells}).splitlines()
-    assert [line.split()[1] for line in after if line not in before] == ["0.100.0", "0.16.4"]
-    assert [line.split()[1] for line in before if line not in after] == ["0.16.4"]
+    changed = dict.fromkeys(["0.16.4", "0.16.5", "0.100.0"], cells)
+    after = with_rows(page, changed)
+    assert rows_of(after) == rows_of(page) | changed and "| 0.16.5, 0.16.4 | new |" in after
+    assert with_rows(page, {}) == page
     with pytest.raises(ValueError, match="no table"):
         with_rows("# Compatibility\n", {})
 
 
 def test_every_tested_release_has_passed():
-    rows = [line for line in PAGE.read_text().splitlines() if line.count("|") == len(COLUMNS) + 2][2:]
-    assert [row.split()[1] for row in reversed(rows) if FAILED not in row] == list(SUPPORTED_VERSIONS)
+    rows = rows_of(PAGE.read_text())
+    assert [release for release in reversed(rows) if FAILED not in rows[release]] == list(SUPPORTED_VERSIONS)
 
 
 def test_the_table_of_faults_has_every_repair():

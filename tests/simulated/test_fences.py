@@ -148,8 +148,9 @@ class TestFences(DistributedTest):
             blocks[1].register_full_backward_hook(
                 lambda *_: norms.append(reduced.grad is not None and reduced.grad.norm())
             )
-            micro_step(engine)
-        assert torch.is_tensor(norms[0]) == (deepspeed.comm.get_rank() == 1)
+            for _ in range(3):  # the first backward waits for each bucket anyway
+                micro_step(engine)
+        assert torch.is_tensor(norms[-1]) == (deepspeed.comm.get_rank() == 1)
 
     def test_backend_that_coalesces_asynchronously(self):
         def gather(outputs, shards, _):
@@ -212,8 +213,9 @@ class TestFences(DistributedTest):
     def test_zero3_gradient_partition_that_comes_and_goes(self):
         with simulate() as device, engine_for(make_config(3, gradient_accumulation_steps=1), SMALL) as engine:
             optimizer = engine.optimizer
-            optimizer.gradient_release.partition.drop()
-            optimizer.gradient_release.partition.restore()
+            for _ in range(mechanism("event_release.gradient_partition")._STEPS_WITH_A_COPY):  # which would wait
+                optimizer.gradient_release.partition.drop()
+                optimizer.gradient_release.partition.restore()
             with device.stream(optimizer.reduce_and_partition_stream):
                 optimizer.grad_partitions_flat_buffer.add_(1)
             optimizer.gradient_release.partition.drop()
