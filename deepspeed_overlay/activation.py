@@ -36,6 +36,8 @@ _MIRRORS = (
 
 
 class Route(enum.Enum):
+    """The way in which the fixes reach this process, if they do."""
+
     STOCK = "stock"
     OVERLAY = "overlay"
     PATCHES = "patches"

@@ -19,6 +19,8 @@ _ABSENT = object()
 
 
 class _Change(NamedTuple):
+    """One member that a seam sets on a class or a module of DeepSpeed."""
+
     seams: "Seams"
     owner: Any
     name: str

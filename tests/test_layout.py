@@ -65,3 +65,9 @@ def test_runtime_holds_mirrors_only():
 )
 def test_what_only_one_file_of_the_fixes_may_use(pattern, only_in):
     assert [path.name for path in files("fixes") if re.search(pattern, path.read_text())] == only_in
+
+
+def test_every_class_says_what_it_represents():
+    nodes = ((path.name, node) for path in files(".") for node in ast.walk(ast.parse(path.read_text())))
+    classes = [(file, node) for file, node in nodes if isinstance(node, ast.ClassDef)]
+    assert [(file, node.name) for file, node in classes if not ast.get_docstring(node)] == []

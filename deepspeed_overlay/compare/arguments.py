@@ -15,6 +15,8 @@ _PATIENCE_SECONDS = 1800
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises for bad arguments, so that the command can word the error."""
+
     def error(self, message: str) -> NoReturn:
         raise CompareError(message)
 

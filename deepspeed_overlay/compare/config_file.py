@@ -14,6 +14,8 @@ _TELLTALES = ("zero_optimization", "train_batch_size", "train_micro_batch_size_p
 
 
 class Launch(NamedTuple):
+    """The DeepSpeed config that a user's file describes, and its number of ranks if it gives one."""
+
     config: dict[str, Any]
     ranks: object = None  # as accelerate's file has them
 

@@ -18,6 +18,8 @@ PROGRESS = "compare: "  # marks the lines of a rank's log that say how far it ha
 
 @dataclass(frozen=True)
 class Model:
+    """The model that the built-in job trains, and the length of its sequences."""
+
     source: str | None  # a hub name or a folder, or None for the built-in model
     pretrained: bool
     hidden_size: int
@@ -29,12 +31,16 @@ class Model:
 
 @dataclass(frozen=True)
 class Machine:
+    """The devices on which a comparison runs."""
+
     cards: int  # 0 to train on the CPU
     name: str = "CPU"
     has_bf16: bool = False
 
 
 class AnyJob:
+    """What is known of a job, whether it is the built-in one or a user's command."""
+
     machine: Machine
     config: dict[str, Any]
     ranks: int
@@ -79,6 +85,8 @@ class CommandJob(AnyJob):
 
 @dataclass(frozen=True)
 class RankResult:
+    """What one rank has measured in one run."""
+
     losses: list[float]  # one per micro-batch
     peak_bytes: int | None
     step_seconds: float  # the median of step_times, or 0
@@ -94,6 +102,8 @@ class RankResult:
 
 @dataclass(frozen=True)
 class Run:
+    """One run of a job, on stock or with the fixes: the ranks' results, and what the fixes logged."""
+
     results: list[RankResult]
     fixes: list[str]  # what rank 0 logged about them
 

@@ -9,6 +9,8 @@ _NOISE_VARIES_BY = 3  # from one pair of runs to the next
 
 
 class Verdict(NamedTuple):
+    """Whether two runs' losses agree, and the sentence that tells the user."""
+
     agree: bool | None  # None if it can't be told
     text: str
 

@@ -85,6 +85,8 @@ _OWN = {
 
 
 class Member(NamedTuple):
+    """A function or a name in one of DeepSpeed's files."""
+
     file: str
     entry: str
 

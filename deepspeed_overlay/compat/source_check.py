@@ -27,6 +27,8 @@ _LOGGING = {"logger", "print", "print_rank_0", "log_dist", "print_dist", "see_me
 
 
 class Match(NamedTuple):
+    """The tested release that is most like this build, and the members in which the two differ."""
+
     release: str
     changed: list[Member]
 

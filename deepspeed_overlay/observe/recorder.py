@@ -33,6 +33,8 @@ _SCRIPT_PROFILES = "the script runs a profiler of its own"
 
 
 class Recorder(Observer):
+    """The observer that writes a job's memory snapshot and its trace."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._stem = ""  # of this rank's files, once it has begun

@@ -12,6 +12,8 @@ from . import RECORD_VARIABLE, TRIAL_STEPS_VARIABLE, TRIAL_VARIABLE
 
 
 class Observer:
+    """The base of whatever follows a job's steps. Each method does nothing by default."""
+
     def engine_begins(self) -> None:
         """The rank has its device, and DeepSpeed has yet to allocate anything."""
 
@@ -48,6 +50,8 @@ def observe_if_asked() -> None:
 
 
 class _Steps:
+    """The wrappers on DeepSpeed's engine that call the observers."""
+
     def __init__(self, observers: Sequence[Observer]) -> None:
         self._observers = observers
         self._leader: weakref.ref[Any] | None = None

@@ -14,6 +14,8 @@ from .trace_reader import Trace
 
 @dataclass(frozen=True)
 class Meeting:
+    """One collective, as the traces of all ranks show it."""
+
     rows: dict[int, int]  # by the index of the trace
     transfer: float
     last_to_come: int

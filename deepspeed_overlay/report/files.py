@@ -16,6 +16,8 @@ from .errors import HOW_TO_SNAPSHOT, HOW_TO_TRACE, ReportError
 
 
 class Kind(enum.Enum):
+    """The kind of a recording."""
+
     TRACE = "trace"
     SNAPSHOT = "snapshot"
 

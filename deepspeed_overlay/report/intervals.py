@@ -10,6 +10,8 @@ Array = np.ndarray[Any, Any]
 
 @dataclass(frozen=True)
 class Intervals:
+    """A set of moments."""
+
     starts: Array
     ends: Array
 

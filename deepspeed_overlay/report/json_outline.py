@@ -13,7 +13,7 @@ DEEPEST = 100  # the parser's memory grows with the square of the depth
 
 
 class TooDeep(Exception):
-    pass
+    """The error for a JSON stream that is nested past the limit."""
 
 
 class Outline:

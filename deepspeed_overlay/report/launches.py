@@ -8,6 +8,8 @@ from .trace_events import Caller, Collector
 
 
 class Host:
+    """The host's side of a trace: its launches, its autograd nodes and its updates."""
+
     def __init__(self, collector: Collector) -> None:
         self._calls = {thread: np.frombuffer(calls).reshape(-1, 2) for thread, calls in collector.launches.items()}
         self._nodes = {key: np.frombuffer(nodes).reshape(-1, 2) for key, nodes in collector.nodes.items()}

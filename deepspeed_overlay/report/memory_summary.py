@@ -15,6 +15,8 @@ from .snapshot_reader import Snapshot, read_snapshot
 
 @dataclass(frozen=True)
 class MemoryRun:
+    """The memory of one run over time, by kind, and the figures that the report prints."""
+
     times: list[float] | None
     bytes_by_kind: dict[str, Array]  # at each moment
     summary: dict[str, Any]

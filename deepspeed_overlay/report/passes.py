@@ -13,6 +13,8 @@ _FRAGMENT = 0.2  # a shorter run is a backward inside a forward, as in a tiled l
 
 @dataclass(frozen=True)
 class Pass:
+    """One backward pass in a trace."""
+
     first: int  # the rows of its first and last kernels
     last: int
     reductions: Array  # the rows of those that it launched, or that followed it before an update or another pass

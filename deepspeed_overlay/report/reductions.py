@@ -11,6 +11,8 @@ _PIECE_BYTES = 128 * 2**20  # the fix's bucket
 
 
 class Sending(NamedTuple):
+    """The forecast for one of stock's reductions under the fix."""
+
     transfer: float
     piece: float  # the share of stock's bucket that must be there before any of it can leave
     # For a bucket that stock sends after backward: its share of the gradients that are still to be sent.

@@ -24,6 +24,8 @@ class Allocation:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The allocations of one memory snapshot."""
+
     path: Path
     allocations: list[Allocation]
     times: list[float] | None  # in milliseconds, for each moment
@@ -31,6 +33,8 @@ class Snapshot:
 
 
 class _PlainData(pickle.Unpickler):
+    """An unpickler that builds only plain data."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise ImportError(f"{module}.{name}")
 

@@ -25,6 +25,8 @@ def number(value: Any) -> float:
 
 @dataclass(frozen=True)
 class Window:
+    """The span of time in which a trace's events can have happened."""
+
     first: float
     last: float
 

@@ -17,6 +17,8 @@ _LABELS_OF_FIXES = ("zero_overlay::wait_for_reductions", "zero_overlay::release_
 
 
 class Work(enum.IntEnum):
+    """The kind of an operation on the GPU."""
+
     COMPUTE = 0
     COPY = 1
     REDUCTION = 2  # of gradients, as far as the trace tells
@@ -25,6 +27,8 @@ class Work(enum.IntEnum):
 
 
 class Caller(enum.IntEnum):
+    """The part of training from which the host launched an operation."""
+
     OUTSIDE_BACKWARD = 0
     GRADIENT_HOOK = 1  # where ZeRO fills its buckets
     BACKWARD = 2
@@ -40,6 +44,8 @@ class Message(NamedTuple):
 
 
 class Collector:
+    """The fields of a trace's events that the report needs, in compact arrays."""
+
     def __init__(self) -> None:
         self.operations = array("d")  # start, duration, device, stream, correlation, work
         self.collectives: dict[int, tuple[str, str]] = {}

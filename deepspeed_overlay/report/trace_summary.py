@@ -19,6 +19,8 @@ _NOTABLE_WAITING = 0.02  # of the elapsed time
 
 @dataclass(frozen=True)
 class TraceRun:
+    """The traces of one run, their backward passes, and the figures that the report prints."""
+
     traces: dict[int, Trace]  # by rank
     passes: dict[int, list[Pass]]
     summary: dict[str, Any]

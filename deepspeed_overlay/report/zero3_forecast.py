@@ -19,6 +19,8 @@ _HOST_SHARE = 0.25
 
 
 class _Phase(Enum):
+    """The part of a step that an operation belongs to."""
+
     FORWARD = auto()
     BACKWARD = auto()
     UPDATE = auto()

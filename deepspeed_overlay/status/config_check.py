@@ -31,6 +31,8 @@ class _EngineToBe:
 
 
 class ConfigCheck:
+    """One config, and the fixes that an engine built from it would get."""
+
     def __init__(self, launch: Launch) -> None:
         zero = launch.config.get("zero_optimization")
         if isinstance(zero, dict) and zero.get("stage") == "auto":

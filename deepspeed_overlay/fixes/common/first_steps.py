@@ -21,6 +21,8 @@ _WORTHWHILE = 0.03  # of a step
 
 
 class Remedy(NamedTuple):
+    """A setting that would shorten one kind of wait, and the memory that it needs."""
+
     cause: Cause
     setting: str
     spare_bytes: int = 0  # that it takes
@@ -43,6 +45,8 @@ def note_forward(engine: Any) -> None:
 
 
 class _FirstSteps:
+    """The state of one engine's early steps, until one of them has been timed and logged."""
+
     def __init__(self, remedies: Sequence[Remedy]) -> None:
         self._remedies = remedies
         self._untimed = _STEPS_TO_RECORD if os.environ.get("DS_OVERLAY_RECORD") else _STEPS_TO_SETTLE

@@ -19,6 +19,8 @@ _METHODS_THAT_DONT = {
 
 
 class PassingClass(torch.nn.Parameter):
+    """The base of the classes that a weight has for a short time, so that we see its use."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return torch.nn.Parameter(*args, **kwargs)  # a copy of the weight is an ordinary one
 

@@ -45,6 +45,8 @@ _watch: "_Watch | None" = None
 
 
 class Activity(NamedTuple):
+    """What a rank is doing: its phase, and the module or the weights that it has reached."""
+
     phase: str
     module: Any = None
     params: Sequence[Any] = ()  # which tell the module, if that isn't known

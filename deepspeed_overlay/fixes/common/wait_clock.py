@@ -27,6 +27,8 @@ _Result = TypeVar("_Result")
 
 
 class Cause(enum.Enum):
+    """What compute was waiting for."""
+
     WEIGHTS = enum.auto()
     GRADIENTS = enum.auto()
     RANKS = enum.auto()

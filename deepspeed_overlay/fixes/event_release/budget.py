@@ -34,6 +34,8 @@ def bytes_allowed(budget: int | Share) -> int:
 
 
 class MemoryBudget:
+    """One engine's measure of its own peak, and so of the memory that is left for gathered weights."""
+
     def __init__(self, nbytes: int, consensus: Consensus, parked_bytes: Callable[[], int], trains: bool) -> None:
         self.nbytes = nbytes
         self._consensus = consensus

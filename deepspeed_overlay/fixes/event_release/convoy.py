@@ -49,6 +49,8 @@ _LONGEST_TRACE = 200_000
 
 
 class Convoy:
+    """The coordinator of one engine. It opens each phase, follows the agreed order, and serves trace misses."""
+
     rider: Rider
 
     def __init__(self, rounds: Rounds, consensus: Consensus, limits: Limits) -> None:

@@ -29,6 +29,8 @@ from .weight_states import State, unpark
 
 
 class Copies:
+    """This rank's policy for keeping or releasing a gathered weight once a module is done with it."""
+
     def __init__(self, convoy: Convoy, consensus: Consensus, limits: Limits, reads: ReadWatch) -> None:
         self.evaluating = False  # Note [What stock keeps]
         self.edits = EditWatch()

@@ -30,6 +30,8 @@ class Rider(Protocol):
 
 
 class Follower:
+    """This rank's position in the agreed execution order of the phase that is open."""
+
     def __init__(self, course: Course, holdings: Holdings, least: Word, rounds: Rounds, rider: Rider) -> None:
         """``least`` is of the meeting that has opened the leg."""
         self.cursor = 0  # the steps that it has done

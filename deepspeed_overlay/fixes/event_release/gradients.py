@@ -48,12 +48,16 @@ class Carrier(Protocol):
 
 @dataclass(slots=True)
 class _Gradient:
+    """A gradient that awaits its reduce-scatter, and the streams that have written it."""
+
     param: Any
     producers: set[Stream]
     taken: torch.Tensor | None = None  # else it is the weight's .grad
 
 
 class GradientRelease:
+    """The reducer of one ZeRO-3 optimizer, which stands in for DeepSpeed's gradient buckets."""
+
     carrier: Carrier
 
     def __init__(self, optimizer: Any, hooks: HookWatch, budget: int, block_bytes: int, group_bytes: int) -> None:

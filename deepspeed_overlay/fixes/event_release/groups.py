@@ -21,16 +21,22 @@ from .gather import gathered_bytes
 
 
 class Member(NamedTuple):
+    """The weights that one module was seen to use."""
+
     params: list[Any]
     borrowed: int  # how many of other modules' weights it had registered
 
 
 class Group(NamedTuple):
+    """The modules that run inside one module, such as a block, and whose weights are gathered as one."""
+
     params: list[Any]  # the members'
     members: dict[int, Member]  # by id, since a graph holds this and mustn't keep the modules
 
 
 class GroupFinder:
+    """The record of which modules call which, from which all ranks derive the same groups."""
+
     def __init__(self, model: Any, params: Mapping[int, Any], most_bytes: int) -> None:
         self.groups: dict[Any, Group] = {}  # by head
         self._found: dict[Any, Group] = {}

@@ -37,6 +37,8 @@ class Weights(dict[int, Any]):
 
 
 class Holdings(NamedTuple):
+    """The sets of weights that a rank has in memory, by their ``ds_id``."""
+
     present: frozenset[int] = frozenset()  # gathered, prefetched or parked
     pinned: frozenset[int] = frozenset()  # those of them that no module releases
     cut: frozenset[int] = frozenset()  # those that have hpZ's secondary shard

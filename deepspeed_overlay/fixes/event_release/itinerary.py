@@ -34,6 +34,8 @@ _MOST_STOPS_PER_VISIT = 2
 
 
 class Kind(enum.IntEnum):
+    """The reason for an entry in a trace."""
+
     FORWARD = 0
     RECOMPUTE = 1
     BACKWARD = 2
@@ -42,6 +44,8 @@ class Kind(enum.IntEnum):
 
 
 class Visit(NamedTuple):
+    """One entry of a rank's trace: the weights that a module needed, or a gradient that was ready."""
+
     kind: int
     ids: tuple[int, ...]
     held: tuple[int, ...] = ()  # those that an earlier visit had not let go of
@@ -49,6 +53,8 @@ class Visit(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Stop:
+    """One entry of the agreed execution order, with the entries that must precede it."""
+
     number: int
     visit: Visit
     after: set["Stop"] = field(default_factory=set)
@@ -58,6 +64,8 @@ class Stop:
 
 
 class Itinerary:
+    """The agreed execution order of one phase, merged from the traces of all ranks."""
+
     def __init__(self) -> None:
         self.steps: list[Stop] = []
         """The stops that gather, in order."""

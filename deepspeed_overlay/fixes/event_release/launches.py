@@ -19,6 +19,8 @@ _by_id = operator.attrgetter("ds_id")
 
 @dataclass(slots=True)
 class Launch:
+    """A bucket of gradients that one collective reduces."""
+
     dtype: torch.dtype
     copied: bool
     due: int = 0  # how many steps come before it
@@ -32,6 +34,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Packer:
+    """The rules by which gradients are packed into buckets, from their sizes and dtypes."""
+
     dtype_of: Callable[[Any], torch.dtype]
     batch_numel: int  # a smaller gradient is copied, and a message of those is full at this size
     launch_bytes: int

@@ -28,6 +28,8 @@ _Gradients = tuple[torch.Tensor | None, ...]
 
 
 class _LeanLinear(torch.autograd.Function):
+    """A linear layer whose backward reads the weight as it is gathered then."""
+
     @staticmethod
     def forward(
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, saves_x: bool = True

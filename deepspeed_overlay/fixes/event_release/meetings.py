@@ -46,6 +46,8 @@ class Word(NamedTuple):
 
 
 class Minutes(NamedTuple):
+    """The result of a metadata all-reduce: the least and the greatest value of each field on any rank."""
+
     least: Word
     most: Word
 
@@ -56,6 +58,8 @@ def digest(value: Hashable) -> int:
 
 
 class Meetings:
+    """The metadata all-reduces of one engine, with a digest of what it has sent between them."""
+
     def __init__(self, model: Any, consensus: Consensus) -> None:
         self.sent = 0
         self.waits_at: int | None = None  # the place of the meeting that this rank is in, or that has failed

@@ -37,12 +37,16 @@ _plain_mark = functools.partial(mark, callback=None)
 
 
 class _MemberCall(NamedTuple):
+    """A call of a module inside a group, while its forward runs."""
+
     module: Any
     reached: Callable[[], None] | None
     linear: bool
 
 
 class ModuleHooks:
+    """The forward hooks of one ZeRO-3 model, and the calls of its modules that are under way."""
+
     def __init__(self, model: Any, schedule: GatherSchedule, gradients: GradientRelease | None) -> None:
         self.schedule = schedule
         self._model = model  # whoever keeps a part of the model keeps the engine that gathers for it

@@ -24,12 +24,16 @@ from .weight_states import WeightStates
 
 @dataclass(slots=True)
 class _Gather:
+    """An all-gather that this rank has yet to launch."""
+
     params: dict[int, Any]  # by ds_id, those that are still to start
     cut: Collection[int]
     wanted: Collection[int] | None
 
 
 class Outbox:
+    """The queue of pending collectives, which keeps their order even if a launch raises."""
+
     def __init__(
         self, params: Weights, states: WeightStates, gradients: GradientRelease | None, meetings: Meetings
     ) -> None:

@@ -15,6 +15,8 @@ from .weight_states import State, WeightStates, unpark
 
 
 class Parking:
+    """The cache of gathered weights that a memory budget keeps between passes."""
+
     def __init__(self, weights: WeightStates, budget_bytes: int, consensus: Consensus, trains: bool) -> None:
         self.budget = MemoryBudget(budget_bytes, consensus, self._parked_bytes, trains)
         self._weights = weights

@@ -19,6 +19,8 @@ _BATCHES_TO_A_LAUNCH = 8
 
 
 class Weight(NamedTuple):
+    """What the planner knows of a ZeRO-3 weight."""
+
     id: int
     numel: int
     nbytes: int
@@ -35,6 +37,8 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Limits:
+    """The bounds on prefetching and on keeping weights, from the user's config and the model's sizes."""
+
     prefetch_bytes: int  # prefetch stops at the weight or group that crosses this
     batch_bytes: int  # and resumes when there is this much room, so that small weights share a collective
     outlier_bytes: int  # a larger weight, such as an LM head, may set the peak, and so puts off prefetch
@@ -70,6 +74,8 @@ class PutOff(NamedTuple):
 
 
 class _Gather(NamedTuple):
+    """One all-gather of a weight, between the step that released it and the step that needs it."""
+
     weight: Weight
     needed_at: int
     released_at: int  # the step that released it last, or -1
@@ -90,6 +96,8 @@ def _moved_before(steps: Sequence[Step], size: Callable[[Weight], int]) -> list[
 
 
 class GatherPlan:
+    """For each step of a pass, the weights to prefetch before it and to release after it."""
+
     def __init__(self, steps: Sequence[Step], limits: Limits) -> None:
         self._uses: dict[int, list[int]] = defaultdict(list)
         self._kept: set[tuple[int, int]] = set()  # (weight id, step) of each use that the next use reuses

@@ -19,6 +19,8 @@ from ..common.wait_clock import Cause, waits_for
 
 
 class _Held(NamedTuple):
+    """Tensors that a side stream reads, and the event after which their memory may be reused."""
+
     tensors: list[torch.Tensor]
     nbytes: int
     producers: frozenset[Stream]
@@ -26,6 +28,8 @@ class _Held(NamedTuple):
 
 
 class ReleaseQueue:
+    """The tensors that are in flight, oldest first."""
+
     def __init__(self, budget: int) -> None:
         self._budget = budget
         self._held: deque[_Held] = deque()

@@ -26,6 +26,8 @@ from .weight_states import WeightStates
 
 
 class Rounds:
+    """The on-demand path, in which all ranks join in whatever gather or reduction any of them asks for."""
+
     def __init__(
         self,
         model: Any,

@@ -33,6 +33,8 @@ class Place(enum.IntEnum):
 
 
 class Leg(NamedTuple):
+    """A phase of a pass that has an execution order of its own."""
+
     place: int
     variant: tuple[int, ...] = ()  # for what changes a leg so much that one itinerary would be a waste
 

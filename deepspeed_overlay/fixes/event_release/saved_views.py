@@ -22,6 +22,8 @@ from ..common import torch_private
 
 
 class _View(NamedTuple):
+    """Where a saved view lies in its weight, which is enough to make the view again in backward."""
+
     param: Any
     size: torch.Size
     stride: tuple[int, ...]
@@ -29,6 +31,8 @@ class _View(NamedTuple):
 
 
 class _Whole(NamedTuple):
+    """A saved tensor that is no view of a weight, and so is kept as it is."""
+
     tensor: torch.Tensor
     version: int  # torch doesn't check that of a tensor with hooks
 

@@ -38,6 +38,8 @@ from .weight_states import State, WeightStates, is_gathered, unpark
 
 
 class GatherSchedule:
+    """The gathers of one ZeRO-3 engine, as its module hooks and its optimizer see them."""
+
     def __init__(
         self,
         model: Any,

@@ -75,6 +75,8 @@ def _checksum(shard: torch.Tensor) -> torch.Tensor:
 
 
 class ShardWatch:
+    """The snapshots of the shards whose gathered weights outlast a pass."""
+
     def __init__(self) -> None:
         self._snapshots: list[_Snapshot] = []
         self._watched: set[int] = set()

@@ -15,6 +15,8 @@ from .gradient_partition import GradientPartition
 
 
 class Slack:
+    """The measure of how much memory this rank has free under its peak, as a phase opens."""
+
     def __init__(self, partition: GradientPartition) -> None:
         self._partition = partition
         self._first_peak: int | None = None  # that of building the model, whose room the script may have spent since

@@ -31,6 +31,8 @@ _NOT_AVAILABLE = ZeroParamStatus.NOT_AVAILABLE
 
 
 class State(enum.Enum):
+    """Whether a weight is gathered on this rank, and why."""
+
     RELEASED = enum.auto()  # as far as we go: DeepSpeed may have gathered it for the user
     PREFETCHED = enum.auto()  # Note [Prefetch is private]
     PARKED = enum.auto()  # Note [Parked weights]

@@ -22,6 +22,8 @@ from .weak_links import Tether
 
 
 class _Marks:
+    """The identity nodes around one module, which call DeepSpeed's own gathers in backward."""
+
     def __init__(self, offload: Any, module: Any) -> None:
         self._offload = offload
         self._module = module

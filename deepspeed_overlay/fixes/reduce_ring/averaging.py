@@ -13,6 +13,8 @@ from .buckets import predivides
 
 
 class Averaging:
+    """The factors by which one optimizer scales a gradient before the sum over ranks, and after it."""
+
     def __init__(self, optimizer: Any) -> None:
         ranks = dist.get_world_size(optimizer.dp_process_group) / float(optimizer.sequence_parallel_size)
         self._casts_first = not (optimizer.contiguous_gradients and optimizer.reduce_scatter)

@@ -19,6 +19,8 @@ _LATENCY_BYTES_PER_RANK = 2**20  # what a fast link carries while a call passes 
 
 
 class Span(NamedTuple):
+    """A range of elements that one rank owns."""
+
     owner: int | None  # a rank in the weight's process group, or None for all of them
     start: int
     end: int
@@ -26,6 +28,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Weight:
+    """A ZeRO-1/2 weight, with the ranks that own the parts of its gradient."""
+
     number: int  # the same on every rank
     param: Any
     group: int  # of the optimizer

@@ -11,6 +11,8 @@ from ..common.memory import allocated_bytes
 
 
 class Headroom:
+    """A running estimate of the memory that is free under the peak, during backward."""
+
     def __init__(self, stock_bytes: int) -> None:
         self.stock_bytes = stock_bytes
         self._rise = 0

@@ -34,6 +34,8 @@ class Job(NamedTuple):
 
 
 class HostCopies:
+    """The thread and the stream that copy one optimizer's reduced gradients to the host."""
+
     def __init__(self, optimizer: Any, overlaps: bool) -> None:
         self._optimizer = optimizer
         self._dtype = optimizer._gradient_reduction_buffer_dtype()

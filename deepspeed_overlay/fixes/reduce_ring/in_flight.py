@@ -30,6 +30,8 @@ _STEPS_TO_RECOVER = 8  # without a flush, for each doubling of the budget
 
 
 class _Loan(NamedTuple):
+    """A bucket that is being reduced, and the event at which that ends."""
+
     nbytes: int
     done: Event
 

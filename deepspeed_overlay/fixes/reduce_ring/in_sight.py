@@ -22,6 +22,8 @@ from .sums import Sums
 
 
 class InSight:
+    """The gradients that stay in ``.grad`` for a script's hooks, in buckets of the user's size."""
+
     def __init__(self, optimizer: Any, sums: Sums, take: Callable[[Weight], None], send: Callable[[], None]) -> None:
         self._optimizer = optimizer
         self._sums = sums

@@ -12,6 +12,8 @@ _PATIENCE_GROWTH = 4  # each time that it comes back after all
 
 
 class SendOrder:
+    """The agreed order of one optimizer's gradients, cut into buckets."""
+
     def __init__(self, weights: Sequence[Weight], bucket_bytes: int) -> None:
         self.buckets: list[Bucket] = []
         self.bucket_of: dict[int, int] = {}

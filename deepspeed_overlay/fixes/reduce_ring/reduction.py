@@ -28,6 +28,8 @@ from .wire import Wire
 
 
 class RingReduction:
+    """The reducer of one ZeRO-1/2 optimizer, as DeepSpeed's hooks and epilogue see it."""
+
     def __init__(
         self,
         engine: Any,

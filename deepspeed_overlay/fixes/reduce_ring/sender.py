@@ -26,6 +26,8 @@ _STRAY_BYTES = 128 * 2**20  # that may always stay on the device
 
 
 class _Census(NamedTuple):
+    """The result of the metadata all-reduce that says which gradients any rank has produced, or still holds."""
+
     anyone_goes_on: bool
     anyone_objects: bool
     anyone_communicates: bool
@@ -34,6 +36,8 @@ class _Census(NamedTuple):
 
 
 class Sender:
+    """The gradients that wait on this rank for their bucket, and its position in the agreed order."""
+
     def __init__(self, weights: Sequence[Weight], wire: Wire, bucket_bytes: int, stray_bytes: int) -> None:
         self.bucket_bytes = bucket_bytes
         self.in_rounds = True

@@ -13,6 +13,8 @@ from .host_copies import HostCopies, Job
 
 
 class Receipt(NamedTuple):
+    """What has become of a reduced bucket's memory."""
+
     kept: bool  # the bucket's memory has become a sum
     job: Job | None  # that still reads it
 

@@ -21,6 +21,8 @@ from .in_flight import InFlight
 
 
 class Tail(Protocol):
+    """A policy for how many reductions may still be in flight when a backward ends."""
+
     def carry_over(self) -> None:
         """Waits for what the backward now ending may not leave in flight."""
 
@@ -35,6 +37,8 @@ class WholeTail(NamedTuple):
 
 
 class TailWatch:
+    """The default policy, which watches the next forward's memory and waits before it nears the peak."""
+
     def __init__(self, engine: Any, in_flight: InFlight, stock_bytes: int) -> None:
         """As many bytes as stock's buckets take may stay in flight with no room, but none at the peak."""
         self._in_flight = in_flight

@@ -22,6 +22,8 @@ from .buckets import Weight
 
 
 class Trial:
+    """The state of speculative reductions: which gradients were sent early, and whether any has changed since."""
+
     def __init__(self, engine: Any, sum_bytes: int, slack_bytes: int) -> None:
         self.order: dict[Weight, None] = {}  # in which the gradients came, while looking on
         self._engine = engine

@@ -33,6 +33,8 @@ _CALLS_IN_A_SAVING = 8  # a broadcast is worth its latency if it is this many ti
 
 @dataclass
 class _Piece:
+    """A range of a flat group of weights that one collective sends."""
+
     group: int
     start: int
     end: int
@@ -42,6 +44,8 @@ class _Piece:
 
 @dataclass
 class _Arrival:
+    """The event at which a weight's new values are here, and the streams that have waited for it."""
+
     event: Event
     readers: set[Stream] = field(default_factory=set)
 
@@ -57,6 +61,8 @@ _arrivals: Any = WeakIdKeyDictionary()  # by weight. An attribute would be pickl
 
 
 class _InFlight(PassingClass):
+    """The class of a weight whose new values may not have arrived. A use of it waits for them."""
+
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,6 +75,8 @@ class _InFlight(PassingClass):
 
 
 class WeightStream:
+    """The collectives that spread one optimizer's updated weights, on a stream of their own."""
+
     def __init__(self, model: Any, optimizer: Any) -> None:
         self._model = model
         self._optimizer = optimizer

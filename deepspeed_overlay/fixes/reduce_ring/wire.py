@@ -58,6 +58,8 @@ class Poll(NamedTuple):
 
 
 class Wire:
+    """The reduction stream of one ZeRO-1/2 optimizer, and the buckets that are in flight on it."""
+
     def __init__(self, optimizer: Any, stream: Stream, sums: Sums, in_flight: InFlight | None) -> None:
         """With nothing ``in_flight``, backward waits for each bucket. A CPU has no ``stream``."""
         self._process_group = optimizer.dp_process_group

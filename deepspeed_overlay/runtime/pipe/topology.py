@@ -12,6 +12,8 @@ from ...seams import FREE
 
 
 class ReusingComm:
+    """Stands in for ``deepspeed.comm`` in one module, and reuses the process groups that it makes."""
+
     def new_group(self, ranks: Iterable[int]) -> Any:
         caller = sys._getframe(1)  # from outside, only the calling line tells what a group is for
         return reused_group((caller.f_code, caller.f_lineno), ranks)
