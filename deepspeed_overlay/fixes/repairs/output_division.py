@@ -56,6 +56,7 @@ def dividing_once(manager: Any, tensor: Any, hook: Hook, on_repair: Callable[[],
     engine = getattr(manager.preprocess_per_tensor_fn, "__self__", None)
     first_node_number = getattr(engine, "_first_node_number", 0)
 
+    @torch_private.never_compiled
     def divide_once(gradient: torch.Tensor) -> torch.Tensor:
         divided, divide = hook(gradient), manager.preprocess_per_tensor_fn
         factor = divide and divide(1.0)  # it is 1 where the engine has divided the loss itself
