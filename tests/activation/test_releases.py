@@ -14,8 +14,8 @@ from deepspeed_overlay.compat.footing import COMMON, FOOTING, Member
 from deepspeed_overlay.compat.repairs import REPAIRS
 from deepspeed_overlay.compat.source_check import ABSENT, RELEASES, digest
 from deepspeed_overlay.compat.source_check import tested_digests as digests_by_release
+from scripts.dev.release_digests import FOOTINGS
 
-FOOTINGS = FOOTING | {name: repair.members for name, repair in REPAIRS.items()}
 PACKAGE = Path(deepspeed.__file__).parent
 
 TRAIN = """
