@@ -1,14 +1,17 @@
 """A folder says what its files may touch."""
 
 import ast
+import graphlib
 import importlib.util
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
 PACKAGE = Path(__file__).resolve().parents[1] / "deepspeed_overlay"
 FIXES = sorted(folder.name for folder in (PACKAGE / "fixes").iterdir() if (folder / "__init__.py").exists())
+SHARED = ["common", "guards", "diagnostics"]  # each may import those before it
 
 
 def files(folder):
@@ -36,8 +39,22 @@ def own_imports(folder, outside):
 
 
 @pytest.mark.parametrize("fix", FIXES)
-def test_a_fix_imports_only_itself_and_what_is_common(fix):
-    assert own_imports(f"fixes/{fix}", outside=[f"fixes.{fix}", "fixes.common"]) == []
+def test_a_folder_of_the_fixes_imports_only_itself_and_the_folders_below_it(fix):
+    below = SHARED[: SHARED.index(fix)] if fix in SHARED else SHARED
+    assert own_imports(f"fixes/{fix}", outside=[f"fixes.{folder}" for folder in (fix, *below)]) == []
+
+
+def test_no_two_files_of_the_fixes_import_each_other_even_for_annotations():
+    modules = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in files("fixes")}
+    named = lambda path: {module for name in imports(path) for module in (name, name.rpartition(".")[0])}  # noqa: E731
+    graph = {module: named(path) & modules.keys() for module, path in modules.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
+
+
+def test_the_plan_needs_neither_torch_nor_deepspeed():
+    assert own_imports("fixes/zero3/plan", outside=["fixes.zero3.plan", "fixes.common.packing"]) == []
+    libraries = {name.partition(".")[0] for path in files("fixes/zero3/plan") for name in imports(path)}
+    assert libraries - sys.stdlib_module_names == {PACKAGE.name}
 
 
 @pytest.mark.parametrize("folder", ["runtime", "compat", "observe"])

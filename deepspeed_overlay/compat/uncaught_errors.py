@@ -7,7 +7,7 @@ import functools
 import sys
 from types import TracebackType
 
-from ..fixes.event_release.released_reads import explain
+from ..fixes.zero3.released_reads import explain
 
 
 @functools.cache

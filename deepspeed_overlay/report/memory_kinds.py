@@ -13,15 +13,17 @@ _IN_BACKWARD = "made by autograd"
 
 # Patterns for "file:function". Recordings outlive releases, so the names that our files have had stay here.
 _MAKERS = {
-    GATHERED: r"partition_parameters:(\w*all_?gather\w*|wait)|(weight_gather|event_release/gather):.*",
+    GATHERED: (
+        r"partition_parameters:(\w*all_?gather\w*|wait)|(weight_gather|event_release/gather|zero3/all_gather):.*"
+    ),
     GRADIENTS: (
         r"(buffer_ring|ring_reduction|gradient_release|coalesced_collectives):.*"
-        r"|(reduce_ring/\w+|event_release/gradients):.*"
+        r"|(reduce_ring/\w+|event_release/gradients|zero12/\w+|zero3/(gradients|reduce_scatter)):.*"
         r"|stage_1_and_2:(backward|setup_buckets|\w*reduc\w*|average_tensor|\w*grad\w*_(partition|tensors|accum)\w*"
         r"|copy_grads_in_partition)"
         r"|stage3:(_setup_for_real_optimizer|\w*ipg\w*|__avg_scatter\w*|partition_grads)"
     ),
-    _IN_BACKWARD: r"linear:backward|(event_release/)?lean_linear:_gradients",
+    _IN_BACKWARD: r"linear:backward|((event_release/)?lean_|zero3/)linear:_gradients",
 }
 _ZERO_FILE = re.compile(r"deepspeed(_overlay)?/(runtime/(zero|comm)/|(?=fixes/))(fixes/)?(?P<file>[\w/]+)\.py$")
 

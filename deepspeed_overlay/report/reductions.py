@@ -7,7 +7,7 @@ from .intervals import Array
 from .passes import Pass
 from .trace_reader import Trace
 
-_PIECE_BYTES = 128 * 2**20  # the fix's bucket
+_CHUNK_BYTES = 128 * 2**20  # the fix's bucket
 
 
 class Sending(NamedTuple):
@@ -32,5 +32,5 @@ def sendings(trace: Trace, passes: Sequence[Pass], transfers: Array) -> dict[int
             share = None
             if nbytes and row > backward.last:
                 share, rest = nbytes / rest, rest - nbytes
-            result[row] = Sending(scale * float(transfers[row]), _PIECE_BYTES / max(nbytes, _PIECE_BYTES), share)
+            result[row] = Sending(scale * float(transfers[row]), _CHUNK_BYTES / max(nbytes, _CHUNK_BYTES), share)
     return result

@@ -6,25 +6,26 @@ import torch
 from deepspeed.runtime import engine
 from deepspeed.runtime.engine import DeepSpeedEngine
 
+from ..compat.closures import untie_closures
 from ..compat.obstacles import obstacles, stands
 from ..compat.repairs import check_repairs
 from ..compat.uncaught_errors import explain_uncaught_errors
 from ..fixes.common import upstream_state
 from ..fixes.common.coverage import check_coverage
-from ..fixes.common.first_steps import note_forward
-from ..fixes.common.hook_watch import discount_hooks
 from ..fixes.common.rank_check import check_ranks_agree, sign_in
-from ..fixes.event_release.attach import attach_gather_schedule, begin_zero3_forward
-from ..fixes.event_release.walks import modules_of
-from ..fixes.free_on_delete.ownership import (
+from ..fixes.diagnostics.first_steps import note_forward
+from ..fixes.guards.backward_hooks import discount_hooks
+from ..fixes.lifetime.ownership import (
     attach_ownership,
     destroy_once,
     retire_rivals,
     retire_zero3_predecessors,
     tether_output_hooks,
 )
-from ..fixes.reduce_ring.attach import attach_ring_reduction, begin_ring_forward
 from ..fixes.repairs import backward_calls
+from ..fixes.zero3.setup import begin_zero3_forward, set_up_zero3
+from ..fixes.zero3.walks import modules_of
+from ..fixes.zero12.setup import begin_zero12_forward, set_up_zero12
 from ..seams import ANY, FREE, RELEASE, RING, Stock, installed
 
 
@@ -33,9 +34,9 @@ def _configure_zero_optimizer(stock: Stock, self: Any, optimizer: Any) -> Any:
     zero_optimizer = stock(self, optimizer)
     if not self.zero_optimization_partition_weights():
         if stands(self, "reduce_ring"):
-            attach_ring_reduction(self, zero_optimizer, obstacles(self, zero_optimizer, "reduce_ring"))
+            set_up_zero12(self, zero_optimizer, obstacles(self, zero_optimizer, "reduce_ring"))
     elif stands(self, "event_release"):
-        attach_gather_schedule(self, zero_optimizer, obstacles(self, zero_optimizer, "event_release"))
+        set_up_zero3(self, zero_optimizer, obstacles(self, zero_optimizer, "event_release"))
         if self._config.zero_overlay.event_release:
             explain_uncaught_errors()
     return zero_optimizer
@@ -47,8 +48,9 @@ def initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     check_coverage(self)
     check_repairs()
     check_ranks_agree(self)
-    if stands(self, "free_on_delete"):
-        attach_ownership(self)
+    if stands(self, "free_on_delete") and attach_ownership(self) and self.zero_optimization_partition_weights():
+        for param in self.module.parameters():
+            untie_closures(param)
 
 
 @ANY.around(DeepSpeedEngine, "_configure_distributed_model")
@@ -77,7 +79,7 @@ def _backward_prologue(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> An
 @(RING | RELEASE).around(DeepSpeedEngine, "forward")
 def forward(stock: Stock, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     note_forward(self)
-    begin_ring_forward(self.optimizer)
+    begin_zero12_forward(self.optimizer)
     begin_zero3_forward(self)
     return stock(self, *args, **kwargs)
 

@@ -12,9 +12,9 @@ from ..versions import versions
 
 # Fix -> (what it does, the module that its patch adds)
 _FIXES = {
-    "reduce_ring": ("ZeRO-1/2: half the bytes, and backward doesn't wait for them", "reduce_ring.attach"),
-    "event_release": ("ZeRO-3: bounded prefetch, memory released at events", "event_release.attach"),
-    "free_on_delete": ("a deleted engine gives its memory back", "free_on_delete.ownership"),
+    "reduce_ring": ("ZeRO-1/2: half the bytes, and backward doesn't wait for them", "zero12.setup"),
+    "event_release": ("ZeRO-3: bounded prefetch, memory released at events", "zero3.setup"),
+    "free_on_delete": ("a deleted engine gives its memory back", "lifetime.ownership"),
 }
 
 
@@ -69,7 +69,7 @@ def _repair_rows() -> dict[str, str]:
 
 def _why_absent(fix: str, route: Route) -> str | None:
     if route is Route.PATCHES and not activation.tree_has(_FIXES[fix][1]):
-        return "this DeepSpeed carries only part of the patch series; apply the rest"
+        return "this DeepSpeed carries only part of the patch series, or an earlier series; apply all of this one"
     return seams.left_out().get(fix)
 
 

@@ -15,7 +15,7 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from .jobs import Job
 from .live_bytes import LiveBytes
@@ -45,6 +45,13 @@ def views(layers: int) -> Model:
     return model, list(model), torch.randn(1, 512)
 
 
+def dense(layers: int) -> Model:
+    sizes = {"hidden_size": 224, "intermediate_size": 1184, "vocab_size": 4752}
+    counts = {"num_attention_heads": 7, "num_key_value_heads": 1}
+    model = Qwen2ForCausalLM(Qwen2Config(num_hidden_layers=layers, use_cache=False, **sizes, **counts))
+    return model, [*model.model.layers, model.model.embed_tokens, model.lm_head], torch.randint(4752, (1, 8))
+
+
 def experts(layers: int) -> Model:
     sizes = {"hidden_size": 224, "moe_intermediate_size": 160, "vocab_size": 4752, "head_dim": 32}
     counts = {"num_experts": 8, "num_experts_per_tok": 2, "num_attention_heads": 7, "num_key_value_heads": 1}
@@ -55,6 +62,7 @@ def experts(layers: int) -> Model:
 # name -> (builder, layers, the layers that the size settings are scaled to)
 MODELS: dict[str, tuple[Callable[[int], Model], int, int]] = {
     "V-views": (views, 32, 32),
+    "V-dense": (dense, 14, 14),
     "V-experts": (experts, 14, 14),
     "V-views x10": (views, 320, 32),
 }

@@ -1,4 +1,4 @@
-"""The benchmark's jobs. Each uses the shape of Qwen2.5-7B, with random weights."""
+"""The benchmark's jobs. Their weights are random, in the shape of Qwen2.5-7B or, in job E, of Qwen3-30B-A3B."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -26,6 +26,21 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 1,
         "vocab_size": 64,
     },
+}
+
+_EXPERT_SHAPES = {
+    "7b": {
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "vocab_size": 151936,
+    },
+    "tiny": SHAPES["tiny"] | {"moe_intermediate_size": 16, "num_experts": 8, "num_experts_per_tok": 2, "head_dim": 8},
 }
 
 LINKS = {
@@ -57,6 +72,10 @@ class Job:
     generates: int = 0  # if set, times that many tokens of generation after each step
     lora_rank: int = 0  # if set, only adapters on the layers' linear modules train
     no_image: str = ""  # with a vision tower, what a micro-batch with no image does: "skips" it, or feeds a "dummy"
+    sparse: bool = False  # every layer is a mixture of experts, which ZeRO shards like any other weight
+
+    def shape(self, name: str) -> dict[str, Any]:
+        return (_EXPERT_SHAPES if self.sparse else SHAPES)[name]
 
 
 def _overlap_job(links: list[str], checkpointing: bool = False, **zero: Any) -> Job:
@@ -86,7 +105,9 @@ AUTOCAST = {"enabled": True, "dtype": "bfloat16"}  # linear layers reduce in bf1
 
 JOBS = {
     **{f"W{count}{suffix}": _fine_tune(zero, count) for suffix, zero in FINE_TUNES.items() for count in (1, 4)},
-    "L": replace(_fine_tune({"stage": 3}, 4), lora_rank=16, links=["free", "25"]),
+    "L": replace(_fine_tune({"stage": 3}, 4), lora_rank=16, links=["300", "25"]),
+    "L-short": replace(_fine_tune({"stage": 3}, 4), lora_rank=16, batch=(1, 1024), links=["300"]),
+    "E": replace(_fine_tune({"stage": 3}, 1), sparse=True, links=["300"]),
     "V": replace(_fine_tune({"stage": 3}, 4), no_image="skips", links=["300", "25"]),
     "V-dummy": replace(_fine_tune({"stage": 3}, 4), no_image="dummy", links=["300", "25"]),
     "G": replace(_fine_tune({"stage": 3}, 1), batch=(1, 512), generates=32, links=["300"]),

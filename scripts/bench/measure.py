@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .jobs import SHAPES, Job
+from .jobs import Job
 from .network import FREE, network
 from .peers import join_emulated_world
 from .recording import begin_memory_history, record
@@ -39,6 +39,7 @@ class Series:
     patched_tree: Path | None
     recordings: Path | None
     budgets: list[float]  # GB, each in turn, after a run with none
+    turns: int  # how often each row is measured
 
 
 def measure(series: Series, report: Callable[[Row | None], None]) -> None:
@@ -62,7 +63,8 @@ def measure(series: Series, report: Callable[[Row | None], None]) -> None:
 
 
 def _measure_family(series: Series, family: Family, report: Callable[[Row], None]) -> None:
-    first, shape = next(iter(family.values())), SHAPES[series.shape]
+    first = next(iter(family.values()))
+    shape = first.shape(series.shape)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     budgets = series.budgets if series.system in ("overlay", "patches") and first.zero["stage"] == 3 else []
     network.use(FREE)
@@ -82,7 +84,9 @@ def _measure_family(series: Series, family: Family, report: Callable[[Row], None
             if budgets:
                 trainer.set_budget(int(budget * 1e9))
             timer = _timer(job, trainer, tokens, warm or budget > 0)
-            for figures in timer.rows(series.links or job.links, steps):
+            for figures in timer.rows(
+                [link for link in series.links or job.links for _ in range(series.turns)], steps
+            ):
                 report(
                     {"job": name, "system": series.system, "ranks": series.ranks, "steps": steps, "budget": budget}
                     | figures

@@ -23,9 +23,8 @@ SHAPE = SHAPES["7b"] | {
     key: SHAPES["7b"][key] // NARROWER for key in ("hidden_size", "intermediate_size", "vocab_size")
 }
 _BYTE_CONSTANTS = {
-    "attach": "BATCH_BYTES_PER_RANK",
-    "gradients": "BATCH_BYTES_PER_RANK",
-    "gather": "_COALESCED_BYTES_PER_RANK",
+    "zero3.sizes": "BATCH_BYTES_PER_RANK",
+    "common.collectives": "_COALESCED_BYTES_PER_RANK",
 }
 
 
@@ -44,6 +43,6 @@ def narrow_trainer(job: Job, system: str) -> Trainer:
         return with_fsdp2(job, model, "cpu")
     importlib.import_module("deepspeed")  # before the fixes, which it imports
     for file, constant in _BYTE_CONSTANTS.items():
-        constants = vars(importlib.import_module(f"deepspeed_overlay.fixes.event_release.{file}"))
+        constants = vars(importlib.import_module(f"deepspeed_overlay.fixes.{file}"))
         constants[constant] = job.dtype.itemsize // 2 * constants[constant] // NARROWER**2
     return with_deepspeed(job, model, {})

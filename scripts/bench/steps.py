@@ -1,16 +1,13 @@
 """Speed and memory of stock DeepSpeed and of the fixes on one GPU, as rank 0 among emulated peers."""
 
 import argparse
-import contextlib
 import dataclasses
 import gc
 import importlib
 import json
-import multiprocessing
 import os
 import sys
 from collections.abc import Iterator
-from multiprocessing.context import ForkProcess, SpawnProcess
 from pathlib import Path
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # leaves CUDA untouched here, so that each case can be forked
@@ -18,8 +15,9 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # leaves CUDA untouched here,
 import torch
 
 from .jobs import JOBS, LINKS, SHAPES, Job
-from .measure import Family, Row, Series, measure
+from .measure import Family, Row, Series
 from .rivals import RIVALS, can_run
+from .turns import medians_of, take_turns
 
 GIGABYTE_COLUMNS = ("resident", "above", "peak", "first", "reserved", "sent")
 HEADER = (
@@ -37,6 +35,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--links", nargs="+", choices=LINKS, help="GB/s, free, late or slow (default: each job's own)")
     parser.add_argument("--steps", type=int, help="steps to take the median of (default: 3 for W and L, else 5)")
+    parser.add_argument(
+        "--turns", type=int, default=1, help="if above 1, the systems of a job share the GPU and take that many turns"
+    )
     parser.add_argument("--ranks", type=int, choices=[8, 64, 512], default=8)
     parser.add_argument("--shape", choices=SHAPES, default="7b")
     parser.add_argument("--zero", type=json.loads, default={}, metavar="JSON", help="more of zero_optimization")
@@ -46,8 +47,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     parser.add_argument("--record", type=Path, metavar="FOLDER", help="also save a trace and a snapshot of each row")
     args = parser.parse_args()
-    if args.steps is not None and args.steps < 1:
-        parser.error("--steps must be at least 1")
+    if args.turns < 1 or (args.steps is not None and args.steps < 1):
+        parser.error("--steps and --turns must be at least 1")
     if not isinstance(args.zero, dict):
         parser.error("--zero must be a JSON object")
     if "patches" in args.systems and not (args.patched_tree and (args.patched_tree / "deepspeed").is_dir()):
@@ -88,14 +89,23 @@ def families_of(jobs: dict[str, Job]) -> list[Family]:
     return [dict(sorted(family.items(), key=lambda item: item[1].accumulation)) for family in families.values()]
 
 
-def plan(args: argparse.Namespace) -> Iterator[Series]:
-    """One process to a system, and another for its ZeRO-3 jobs, which use the allocator's expandable segments."""
+def plan(args: argparse.Namespace) -> Iterator[list[Series]]:
+    """Yields the processes that run together. A system's ZeRO-3 jobs use expandable segments, and so run apart."""
     shared = (args.links, args.shape, args.ranks, args.steps, args.zero_overlay, args.patched_tree, args.record)
     for stage3 in (False, True):
-        for system in args.systems:
-            jobs = {name: job for name, job in jobs_of(system, args).items() if (job.zero["stage"] == 3) == stage3}
-            if jobs:
-                yield Series(families_of(jobs), stage3, system, *shared, args.budgets)
+        jobs = {
+            system: {name: job for name, job in jobs_of(system, args).items() if (job.zero["stage"] == 3) == stage3}
+            for system in args.systems
+        }
+        every = [Series(families_of(jobs[s]), stage3, s, *shared, args.budgets, args.turns) for s in jobs if jobs[s]]
+        if args.turns == 1:
+            yield from ([series] for series in every)
+            continue
+        by_first_job: dict[str, list[Series]] = {}
+        for series in every:
+            for family in series.families:
+                by_first_job.setdefault(next(iter(family)), []).append(dataclasses.replace(series, families=[family]))
+        yield from by_first_job.values()
 
 
 def main() -> None:
@@ -104,35 +114,19 @@ def main() -> None:
         os.environ["DS_OVERLAY"] = "0"
         importlib.import_module("deepspeed")
     gc.freeze()  # DeepSpeed collects many times as it starts
-    # Importing an older DeepSpeed initialises CUDA.
-    new_process = SpawnProcess if torch.cuda.is_initialized() else ForkProcess
-    rows: list[Row] = []
-    failures = []
-    todo = list(plan(args))
+    turns: list[Row] = []
+    failures: list[str] = []
     print(HEADER, file=sys.stderr, flush=True)
-    while todo:
-        series, begun = todo.pop(0), 0
-        receiver, sender = multiprocessing.Pipe(duplex=False)
-        process = new_process(target=measure, args=(series, sender.send))
-        process.start()
-        sender.close()
-        with contextlib.suppress(EOFError):
-            while True:
-                if (row := receiver.recv()) is None:
-                    begun += 1
-                    continue
-                rows.append(row)
-                print(format_row(row), file=sys.stderr, flush=True)
-                if args.json:
-                    args.json.write_text(json.dumps(rows, indent=1))
-        process.join()
-        if process.exitcode != 0:
-            failures.append(f"{series.system} in {' or '.join(series.families[begun - 1]) if begun else 'starting'}")
-        if begun and (rest := series.families[begun:]):
-            todo.insert(0, dataclasses.replace(series, families=rest))
+    for together in plan(args):
+        for row in take_turns(together, failures):
+            turns.append(row)
+            print(format_row(row), file=sys.stderr, flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(medians_of(turns), indent=1))
+    rows = medians_of(turns)
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"\n{device}, torch {torch.__version__}, rank 0 of {args.ranks} with emulated peers")
-    print("Median ms: of a whole step in W and L, else of a micro-batch. GB sent and collectives: of a step.")
+    print("Median ms: of a whole step in W, L and E, else of a micro-batch. GB sent and collectives: of a step.")
     rows.sort(key=lambda row: (args.jobs.index(row["job"]), list(LINKS).index(row["link"])))
     print(HEADER, *map(format_row, rows), sep="\n")
     if failures:

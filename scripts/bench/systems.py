@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Model
+from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Model, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from .jobs import CLIPPING, Job
 from .vision import WithTower
@@ -26,12 +26,16 @@ class Trainer(NamedTuple):
 
 
 def build_model(job: Job, shape: dict[str, Any], device: str) -> Any:
-    config = Qwen2Config(**shape, tie_word_embeddings=False, use_cache=False, attn_implementation="sdpa")
+    config = (Qwen3MoeConfig if job.sparse else Qwen2Config)(
+        **shape, tie_word_embeddings=False, use_cache=False, attn_implementation="sdpa"
+    )
     torch.manual_seed(0)
     torch.set_default_dtype(job.dtype)
     with torch.device(device):
         if job.no_image:
             model: Any = WithTower(config, feeds_dummies=job.no_image == "dummy")
+        elif job.sparse:
+            model = Qwen3MoeForCausalLM(config)
         else:
             model = Qwen2Model(config) if job.trainable_layers else Qwen2ForCausalLM(config)
     torch.set_default_dtype(torch.float32)
@@ -104,7 +108,7 @@ def with_deepspeed(job: Job, model: Any, overlay_block: dict[str, Any]) -> Train
         engine.micro_steps = 0  # the engine finds a step's end from this count
 
     def set_budget(nbytes: int) -> None:
-        engine.optimizer.parameter_offload.param_coordinator.module_hooks.schedule.parking.budget.nbytes = nbytes
+        engine.optimizer.parameter_offload.param_coordinator.module_hooks.phases.cache.budget.nbytes = nbytes
 
     def check() -> None:
         """In bf16 ZeRO-1/2 skip nothing, and give a norm of -1 for one that isn't finite."""

@@ -17,20 +17,19 @@ TESTS = ROOT / "tests/simulated/test_fences.py"
 # File -> parts of the names of the tests to try first, in order. This only saves time: all the others follow.
 LIKELY_CATCHERS = {
     "c10d": "coalesces",
-    "consensus": "read_later",
-    "gather": "nobody_claims read_on_another_stream training[3]",
+    "accumulation": "training[2]",
+    "all_gather": "nobody_claims read_on_another_stream training[3]",
+    "bucket_sender": "training[2] several_streams without_overlap earlier_micro_batch",
     "gradient_partition": "comes_and_goes",
-    "gradients": "zero3_backward training[3]",
     "host_copies": "test_offload",
-    "in_flight": "loans",
-    "in_sight": "several_streams hook_reads",
-    "partitioned_param_coordinator": "stock_gather",
-    "reduction": "offloaded",
-    "release_queue": "training[3]",
+    "inflight_queue": "in_flight training[3]",
+    "param": "shard_written training[3]",
+    "rank_sync": "test_metadata",
+    "reduce_scatter": "training[3]",
+    "reducer": "zero3_backward offloaded",
     "shard_fence": "stock_gather",
-    "stage3": "stock_gather",
-    "weight_states": "shard_written training[3]",
-    "wire": "training[2] several_streams census without_overlap earlier_micro_batch",
+    "visible_gradients": "several_streams hook_reads",
+    "weight_sync": "test_weights",
 }
 
 

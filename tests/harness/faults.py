@@ -38,14 +38,14 @@ def late_collectives(names, milliseconds):
 
 def coalescing():
     """Coalesce the tests' small weights, as a real model's large ones are."""
-    return mock.patch.object(mechanism("event_release.gather"), "_COALESCED_BYTES_PER_RANK", 64)
+    return mock.patch.object(mechanism("common.collectives"), "_COALESCED_BYTES_PER_RANK", 64)
 
 
 @contextlib.contextmanager
-def small_pieces():
+def small_chunks():
     """Send the tests' updated weights a layer at a time, as if no earlier test had compiled."""
     with (
-        mock.patch.object(mechanism("reduce_ring.weight_stream"), "_PIECE_BYTES", 4 * WIDTH * WIDTH),
+        mock.patch.object(mechanism("zero12.weight_sync"), "_CHUNK_BYTES", 4 * WIDTH * WIDTH),
         mock.patch.object(torch._dynamo.convert_frame, "FRAME_COUNTER", 0),
     ):
         yield
@@ -53,7 +53,7 @@ def small_pieces():
 
 def with_room():
     """The tests' models leave none under their peak, and ZeRO-1 sends on trial only where there is some."""
-    return mock.patch.object(mechanism("reduce_ring.trial"), "allocated_bytes", lambda: (0, 2**40))
+    return mock.patch.object(mechanism("zero12.speculative"), "allocated_bytes", lambda: (0, 2**40))
 
 
 def race_prone():

@@ -16,9 +16,9 @@ def on_sequences(engine, batch):
     return loss
 
 
-def with_zero3_linear():
+def with_zero3_linear(function=zero3_linear_wrap):
     """0.18.7 puts its function in torch's place only under `zero.Init`."""
-    return mock.patch.object(nn.functional, "linear", zero3_linear_wrap)
+    return mock.patch.object(nn.functional, "linear", function)
 
 
 def assert_trains_as_stock(model, micro_step=on_sequences):

@@ -78,7 +78,7 @@ def batches(count, dtype=torch.float32, rank=None):
 def fixes_of(engine):
     optimizer = engine.optimizer
     coordinator = getattr(getattr(optimizer, "parameter_offload", optimizer), "param_coordinator", None)
-    holders = {"ring_reduction": optimizer, "gradient_release": optimizer, "module_hooks": coordinator}
+    holders = {"reducer": optimizer, "module_hooks": coordinator}
     return {name for name, holder in holders.items() if getattr(holder, name, None)}
 
 

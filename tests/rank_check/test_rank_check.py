@@ -87,7 +87,7 @@ class TestLoad:
         *others, chair = sorted(load["keys"] for load in by_rank)
         assert max(others) <= 10 and chair < 300
 
-    def test_ranks_that_sign_in_one_by_one_do_not_call_a_meeting_each(self, store):
+    def test_ranks_that_sign_in_one_by_one_do_not_begin_a_comparison_each(self, store):
         results, by_rank = loads(store, [1] * 100, late={rank: rank / 100 for rank in range(50, 100)})
         assert results == [None] * 100
         assert sorted(load["calls"] for load in by_rank)[40] < 30

@@ -8,6 +8,17 @@ import deepspeed_overlay
 from deepspeed_overlay.report.memory_kinds import _IN_BACKWARD, GATHERED, GRADIENTS, REST, _by_stack
 
 TODAY = {
+    "zero3/all_gather:_allocate": GATHERED,
+    "zero3/reduce_scatter:_reduce_scatter": GRADIENTS,
+    "zero3/linear:_gradients": _IN_BACKWARD,
+    "zero3/linear:forward": REST,
+    "guards/shard_writes:_read": REST,
+    "zero12/averaging:before": GRADIENTS,
+    "zero12/bucket_sender:_pack": GRADIENTS,
+}
+EARLIER_FIXES = {
+    "reduce_ring/buffer_ring:_allocate": GRADIENTS,
+    "reduce_ring/reduction:make_room": GRADIENTS,
     "event_release/gather:_allocate": GATHERED,
     "event_release/gradients:_reduce_scatter": GRADIENTS,
     "event_release/lean_linear:_gradients": _IN_BACKWARD,
@@ -42,6 +53,6 @@ def test_earlier_releases_files(folder):
     assert {place: kind_of(folder, place) for place in EARLIER} == EARLIER
 
 
-@pytest.mark.parametrize("place", ["reduce_ring/buffer_ring:_allocate", "reduce_ring/reduction:make_room"])
-def test_earlier_releases_functions_among_the_fixes(place):
-    assert kind_of("deepspeed_overlay/fixes", place) == GRADIENTS
+@pytest.mark.parametrize("folder", ["deepspeed_overlay/fixes", "deepspeed/runtime/zero/fixes"])
+def test_earlier_releases_files_among_the_fixes(folder):
+    assert {place: kind_of(folder, place) for place in EARLIER_FIXES} == EARLIER_FIXES

@@ -49,7 +49,7 @@ def test_gradients_of_the_fixes_linear_function(report, tmp_path):
             return func(*args, **(kwargs or {}))
 
     x, weight = torch.ones(2, 3, requires_grad=True), torch.ones(4, 3, requires_grad=True)
-    loss = mechanism("event_release.lean_linear").lean_linear(x, weight, None).sum()
+    loss = mechanism("zero3.linear").lean_linear(x, weight, None).sum()
     with Products():
         loss.backward()
     of_x, of_weight = stacks

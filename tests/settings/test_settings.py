@@ -101,7 +101,7 @@ class TestMemoryBudget:
 
 
 def test_on_a_cpu_a_share_is_of_this_ranks_part_of_the_host(monkeypatch):
-    budget, half = mechanism("event_release.budget"), mechanism("common.settings").Share(0.5)
+    budget, half = mechanism("common.memory"), mechanism("common.settings").Share(0.5)
     monkeypatch.setattr(
         mechanism("common.memory"),
         "get_accelerator",

@@ -6,7 +6,7 @@ import deepspeed
 import pytest
 import torch
 from harness import DistributedTest
-from harness.faults import small_pieces
+from harness.faults import small_chunks
 from harness.models import WIDTH
 from harness.subject import mechanism
 from harness.training import LAYER, batches, engine_for, forward_backward, make_config, train
@@ -19,9 +19,7 @@ STREAMED = make_config(2, overlay={"overlap_gather": True}, gradient_accumulatio
 
 def start_gather(device, engine):
     weight = engine.module.blocks[0].up.weight
-    ((_, tensor, gathered),) = (
-        mechanism("event_release.gather").WeightGatherer(0).start([weight], device.current_stream())
-    )
+    ((_, tensor, gathered),) = mechanism("zero3.all_gather").AllGatherer(0).start([weight], device.current_stream())
     return tensor, gathered
 
 
@@ -36,17 +34,17 @@ class TestFences(DistributedTest):
     device = "cpu"
 
     @pytest.mark.parametrize("buckets", [2, 4])
-    def test_loans_stay_within_the_budget(self, buckets):
+    def test_buckets_in_flight_stay_within_the_budget(self, buckets):
         with simulate() as device:
             reductions = device.Stream()
-            in_flight = mechanism("reduce_ring.in_flight").InFlight(buckets * 4 * LAYER)
+            budget = mechanism("zero12.reduce_budget").ReduceBudget(buckets * 4 * LAYER)
             for _ in range(8):
                 bucket = torch.zeros(LAYER)
                 reductions.wait_stream(device.current_stream())
                 with device.stream(reductions):
                     bucket.neg_()
                 bucket.record_stream(reductions)
-                in_flight.add(bucket.nbytes, reductions.record_event())
+                budget.add(mechanism("common.inflight_queue").FreedBucket(bucket.nbytes, reductions.record_event()))
                 del bucket
         assert device.memory.peak_bytes == (buckets + 1) * 4 * LAYER  # and the one being filled
 
@@ -67,11 +65,13 @@ class TestFences(DistributedTest):
             for _ in range(2):
                 micro_step(engine)
 
-    def test_a_census_is_read_when_it_has_come(self):
-        with simulate() as device, engine_for(make_config(2), SMALL) as engine:
-            engine.optimizer.ring_reduction._sender.flush()
-            census = [operation for operation in device.timeline.operations if operation.name == "all_reduce"][-1]
-            assert census.done_by(device.timeline.host)
+    def test_metadata_is_read_when_it_has_come(self):
+        with simulate() as device:
+            assert mechanism("common.rank_sync").RankSync(None, device.Stream()).max([deepspeed.comm.get_rank()]) == [
+                1
+            ]
+            all_reduce = [operation for operation in device.timeline.operations if operation.name == "all_reduce"][-1]
+            assert all_reduce.done_by(device.timeline.host)
 
     @pytest.mark.parametrize("stage", [2, 3])
     def test_training(self, stage):
@@ -112,29 +112,29 @@ class TestFences(DistributedTest):
 
     def test_shard_written_under_its_gather(self):
         with simulate() as device, engine_for(make_config(3), SMALL) as engine:
-            weight, states = engine.module.blocks[0].up.weight, mechanism("event_release.weight_states")
-            states.WeightStates(mechanism("event_release.gather").WeightGatherer(0)).prefetch(
+            weight, states = engine.module.blocks[0].up.weight, mechanism("zero3.param")
+            states.ParamStates(mechanism("zero3.all_gather").AllGatherer(0)).prefetch(
                 {weight.ds_id: weight}, device.current_stream()
             )
-            tensor = weight.ds_residence.unclaimed  # noqa: F841 (its death would order the write too)
-            weight.ds_residence.disown()
+            tensor = weight.ds_gathered.private_copy  # noqa: F841 (its death would order the write too)
+            weight.ds_gathered.discard()
             weight.ds_tensor.zero_()
 
     def test_weights_sent_under_the_next_forward(self):
-        with simulate() as device, small_pieces(), engine_for(STREAMED, SMALL) as engine:
+        with simulate() as device, small_chunks(), engine_for(STREAMED, SMALL) as engine:
             micro_step(engine)
             first, last = engine.module.blocks[0].up, engine.module.blocks[-1].down
             first.weight.sum()
             with torch._C.DisableTorchFunctionSubclass():  # as a kernel that torch doesn't see
                 last(batches(1)[0])
-            engine.optimizer.weight_stream.finish()
+            engine.optimizer.weight_sync.finish()
             with device.stream(device.Stream()):
                 last.weight.sum()
 
     def test_weights_freed_while_they_arrive(self):
-        with simulate(), small_pieces(), engine_for(STREAMED, SMALL) as engine:
+        with simulate(), small_chunks(), engine_for(STREAMED, SMALL) as engine:
             engine.optimizer.bit16_groups_flat[0] = engine.optimizer.bit16_groups_flat[0].clone()
-            engine.optimizer.weight_stream.send()
+            engine.optimizer.weight_sync.send()
             engine.optimizer.bit16_groups_flat.clear()
             torch.zeros(LAYER)
 
@@ -158,15 +158,15 @@ class TestFences(DistributedTest):
 
         with simulate():
             output, group = torch.empty(2), mock.Mock(all_gather_single_coalesced=gather)
-            mechanism("event_release.collectives").all_gather_coalesced([output], [torch.ones(1)], group)
+            mechanism("common.collectives").all_gather_coalesced([output], [torch.ones(1)], group)
             assert output.tolist() == [1, 1] and output.sum() == 2
 
-    def test_meeting_that_is_read_later(self):
+    def test_metadata_that_is_read_later(self):
         def all_reduce(tensor, **_):
             return mock.Mock(wait=lambda: tensor.copy_(torch.tensor([9, -1])))
 
         with mock.patch.object(deepspeed.comm, "all_reduce", all_reduce):
-            assert mechanism("common.consensus").Consensus(None).begin_extremes([5]).result() == ([1], [9])
+            assert mechanism("common.rank_sync").RankSync(None).start_polled_max([5, -5]).result() == [9, -1]
 
     def test_stock_gather_after_a_step(self):
         config, _ = variant(KEPT_STOCK, "all_reduce", 3)
@@ -213,15 +213,15 @@ class TestFences(DistributedTest):
     def test_zero3_gradient_partition_that_comes_and_goes(self):
         with simulate() as device, engine_for(make_config(3, gradient_accumulation_steps=1), SMALL) as engine:
             optimizer = engine.optimizer
-            for _ in range(mechanism("event_release.gradient_partition")._STEPS_WITH_A_COPY):  # which would wait
-                optimizer.gradient_release.partition.drop()
-                optimizer.gradient_release.partition.restore()
+            for _ in range(mechanism("zero3.gradient_partition")._STEPS_WITH_A_COPY):  # which would wait
+                optimizer.reducer.partition.drop()
+                optimizer.reducer.partition.restore()
             with device.stream(optimizer.reduce_and_partition_stream):
                 optimizer.grad_partitions_flat_buffer.add_(1)
-            optimizer.gradient_release.partition.drop()
+            optimizer.reducer.partition.drop()
             torch.zeros(LAYER)
 
-    def test_unmanaged_step_waits_for_the_tail(self):
+    def test_unmanaged_step_waits_for_the_deferred_reductions(self):
         with simulate(), engine_for(make_config(2, managed_gradient_accumulation=False), SMALL) as engine:
             micro_step(engine)
 

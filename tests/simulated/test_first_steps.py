@@ -11,7 +11,7 @@ from harness.training import batches, engine_for, forward_backward, local_weight
 from simulator import simulate
 from simulator.timeline import Event
 
-first_steps, wait_clock = mechanism("common.first_steps"), mechanism("common.wait_clock")
+first_steps, wait_clock = mechanism("diagnostics.first_steps"), mechanism("common.wait_clock")
 Cause, Remedy = wait_clock.Cause, first_steps.Remedy
 
 

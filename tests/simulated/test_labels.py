@@ -7,7 +7,7 @@ from harness.training import LAYER, make_config, train
 from simulator import simulate
 
 LABELS = {
-    2: {"wait_for_budget", "wait_for_census", "wait_for_reductions"},
+    2: {"wait_for_budget", "wait_for_used_parameters", "wait_for_reductions"},
     3: {"wait_for_gather", "release_weight", "release_gradients"},
 }
 

@@ -121,9 +121,7 @@ class TestZero3(DistributedTest):
             def micro_step(engine, batch):
                 with register(engine.module.blocks[3])(lambda *_: None) if engine.micro_steps < 2 else nullcontext():
                     forward_backward(engine, batch)
-                    held.append(
-                        (engine.optimizer.gradient_release if stage == 3 else engine.optimizer.ring_reduction).hooks.on
-                    )
+                    held.append(engine.optimizer.reducer.hooks.may_look)
 
             held = []
             config = make_config(stage, {"reduce_bucket_size": 10**8}, gradient_accumulation_steps=1)
@@ -192,7 +190,7 @@ class TestRing(DistributedTest):
 
         zero = {"reduce_bucket_size": 4 * WIDTH * HIDDEN, "overlap_comm": overlap}
         config = make_config(2, zero, gradient_accumulation_steps=accumulation)
-        with mock.patch.multiple(mechanism("reduce_ring.attach"), _BUCKET_BYTES=WEIGHT_BYTES, BATCH_BYTES_PER_RANK=0):
+        with mock.patch.multiple(mechanism("zero12.setup"), _BUCKET_BYTES=WEIGHT_BYTES, BATCH_BYTES_PER_RANK=0):
             ours, stocks = peak(config, "late"), peak(on_stock(config), "early")  # where stock needs least
         assert ours <= stocks + 1000, (ours, stocks)  # the census has two numbers for each weight
 

@@ -47,7 +47,7 @@ def job(budget, model=MODEL):
         gathered[0] += sum(output.nbytes for output in outputs)
         real(params, outputs, *how)
 
-    gather, gathered = mechanism("event_release.gather"), [0]
+    gather, gathered = mechanism("zero3.all_gather"), [0]
     real, config = gather._all_gather, budgeted(make_config(3, gradient_accumulation_steps=3), budget)
     with simulate() as device, mock.patch.object(gather, "_all_gather", count), engine_for(config, model) as engine:
         for _ in range(2):
@@ -62,10 +62,10 @@ def steady(budget, **model):
         return step()
 
 
-def parked(engine):
-    states = mechanism("event_release.weight_states")
-    residences = {name: getattr(param, "ds_residence", None) for name, param in engine.module.named_parameters()}
-    return [name for name, residence in residences.items() if residence and residence.state is states.State.PARKED]
+def cached(engine):
+    states = mechanism("zero3.param")
+    owns = {name: getattr(param, "ds_gathered", None) for name, param in engine.module.named_parameters()}
+    return [name for name, own in owns.items() if own and own.state is states.State.CACHED]
 
 
 class TestDial(DistributedTest):
@@ -86,7 +86,7 @@ class TestDial(DistributedTest):
         assert steady(ROOMY, frozen=range(1, BLOCKS))[1] == 2 * WEIGHT_BYTES
 
     def test_a_budget_under_the_lean_peak_warns_once_and_stays_lean(self):
-        with mock.patch.object(mechanism("event_release.budget").logger, "warning") as warning:
+        with mock.patch.object(mechanism("zero3.memory_budget").logger, "warning") as warning:
             assert steady(1000)[1] == steady("auto")[1]
         assert sum("memory_budget" in call.args[0] for call in warning.mock_calls) == (dist.get_rank() == 0)
 
@@ -111,7 +111,7 @@ class TestDial(DistributedTest):
                     engine.step()
             for engine in engines:
                 forward_backward(engine, batch)
-            assert 0 < sum(len(parked(engine)) for engine in engines) < 4 * BLOCKS
+            assert 0 < sum(len(cached(engine)) for engine in engines) < 4 * BLOCKS
 
     @pytest.mark.parametrize("hand_back", ["empty_partition_cache", "offload_states"])
     def test_everything_is_handed_back(self, hand_back):
@@ -207,7 +207,7 @@ WRITES = {
 def as_when_lean(config, model, micro_step=forward_backward, steps=4):
     def counted(engine, batch):
         loss = micro_step(engine, batch)
-        counts.append(len(parked(engine)))
+        counts.append(len(cached(engine)))
         return loss
 
     counts = []
@@ -229,18 +229,18 @@ class TestSameResults(DistributedTest):
         config = make_config(3, {"stage3_max_reuse_distance": 0})
         as_when_lean(config, {**SMALL, "frozen": [1]}, micro_step)
 
-    @pytest.mark.parametrize("lot_bytes", [0, 3 * WIDTH * WIDTH * 2, 10**9])
-    def test_of_weights_that_are_compared_together_only_the_written_ones_go(self, lot_bytes):
-        differ = mechanism("event_release.shard_watch").differ_from_their_shards
+    @pytest.mark.parametrize("most_bytes", [0, 3 * WIDTH * WIDTH * 2, 10**9])
+    def test_of_weights_that_are_compared_together_only_the_written_ones_go(self, most_bytes):
+        differ = mechanism("guards.shard_writes").differ_from_their_shards
         with engine_for(make_config(3), {"hidden": (WIDTH, 7, 1, WIDTH)}) as engine:
             params = list(engine.module.parameters())
             with deepspeed.zero.GatheredParameters(params):
                 copies = [(param, param.detach().clone()) for param in params]
-            assert differ(copies, lot_bytes) == []
+            assert differ(copies, most_bytes) == []
             written = [params[2], params[5], params[-1]]
             for param in written:
                 param.ds_tensor.data[0] += 1
-            assert [param.ds_id for param in differ(copies, lot_bytes)] == [param.ds_id for param in written]
+            assert [param.ds_id for param in differ(copies, most_bytes)] == [param.ds_id for param in written]
 
     @pytest.mark.parametrize(
         "name",

@@ -34,7 +34,7 @@ ROOMY = {"reduce_budget": "1GB"}  # a model this small leaves no room under its 
 
 
 def is_reduction(operation):
-    return operation.name in REDUCTIONS and not operation.source.endswith(("in poll", "in order_before_the_script"))
+    return operation.name in REDUCTIONS and "rank_sync" not in operation.source
 
 
 def traced_micro_batch(config, model=DEEP, warm_up=2):
@@ -193,19 +193,19 @@ class TestPaths(DistributedTest):
 
     def test_a_large_gradient_is_copied_once(self):
         operations, _ = traced_micro_batch(ring(2, 100, {"reduce_bucket_size": LAYER}))
-        ours = [operation.name for operation in operations if "reduce_ring" in operation.source]
+        ours = [operation.name for operation in operations if "zero12" in operation.source]
         assert ours.count("div") == 2 * BLOCKS and not {"cat", "clone"} & set(ours)
 
 
-def halved_and_restored(in_flight, device, retries):
+def halved_and_restored(budget, device, retries):
     """The budget after each step. A step has an allocator retry if its number is among `retries`."""
-    budgets = []
+    sizes = []
     for number in range(60):
-        in_flight.add(0, device.current_stream().record_event())
+        budget.add(mechanism("common.inflight_queue").FreedBucket(0, device.current_stream().record_event()))
         device.memory.retries += number in retries
-        in_flight.end_step()
-        budgets.append(in_flight.budget)
-    return budgets
+        budget.end_step()
+        sizes.append(budget.nbytes)
+    return sizes
 
 
 class TestBackingOff(DistributedTest):
@@ -213,18 +213,16 @@ class TestBackingOff(DistributedTest):
 
     def test_an_automatic_budget_keeps_stocks_bytes_says_so_once_and_recovers(self):
         with simulate() as device, contextlib.redirect_stdout(io.StringIO()) as log:
-            in_flight = mechanism("reduce_ring.in_flight").InFlight(
-                1600, mechanism("reduce_ring.headroom").Headroom(200)
-            )
-            budgets = halved_and_restored(in_flight, device, range(6))
+            budget = mechanism("zero12.reduce_budget").ReduceBudget(1600, stock_bytes=200)
+            budgets = halved_and_restored(budget, device, range(6))
         assert budgets[:6] == [800, 400, 200, 200, 200, 200] and budgets[-1] == 1600
         assert log.getvalue().count("fewer gradients in flight") == (dist.get_rank() == 0)
 
     def test_the_users_budget_stands(self):
         with simulate() as device:
-            assert set(halved_and_restored(mechanism("reduce_ring.in_flight").InFlight(1600), device, range(6))) == {
-                1600
-            }
+            assert set(
+                halved_and_restored(mechanism("zero12.reduce_budget").ReduceBudget(1600), device, range(6))
+            ) == {1600}
 
 
 class TestScriptsCollectives(DistributedTest):

@@ -19,7 +19,7 @@ MODEL = {"hidden": (7, 3 * WIDTH + 1)}  # the small gradients are left for the e
 @contextlib.contextmanager
 def running_out(number, ranks, failures):
     """At the allocation with this `number`, among those before a collective and those after one."""
-    gather, gradients = mechanism("event_release.gather"), mechanism("event_release.gradients")
+    gather, gradients = mechanism("zero3.all_gather"), mechanism("zero3.reduce_scatter")
     count = itertools.count()
 
     def failing(function):
@@ -31,8 +31,8 @@ def running_out(number, ranks, failures):
 
         return call
 
-    places = [(gather.WeightGatherer, "_allocate"), (gather, "_all_gather")]
-    places += [(gradients, "_reduce_scatter"), (gradients, "_add_to_sums")]
+    places = [(gather.AllGatherer, "_allocate"), (gather, "_all_gather")]
+    places += [(gradients, "_reduce_scatter"), (gradients, "_accumulate")]
     with contextlib.ExitStack() as stack:
         for owner, name in places:
             stack.enter_context(mock.patch.object(owner, name, failing(getattr(owner, name))))

@@ -73,7 +73,7 @@ class TestVariants(DistributedTest):
 
     def test_a_coalesced_gather_is_flagged_without_its_fence(self):
         config = make_config(3, {"stage3_prefetch_bucket_size": 8 * LAYER})
-        unfenced = without_fence("wait_event", "gather._add_reader")
+        unfenced = without_fence("wait_event", "all_gather._add_reader")
         with pytest.raises(RaceError), simulate() as device, coalescing(), unfenced:
             train(config, {"bias": False, "hidden": (WIDTH,) * 4})
         assert any(race.earlier.operation.name.endswith("coalesced") for race in device.memory.races)

@@ -10,7 +10,7 @@ import deepspeed.comm as dist
 import pytest
 import torch
 from harness import DistributedTest
-from harness.faults import small_pieces
+from harness.faults import small_chunks
 from harness.models import WIDTH
 from harness.subject import mechanism
 from harness.training import (
@@ -63,7 +63,7 @@ class TestOwners(DistributedTest):
 
     def test_a_bucket_whose_owners_arent_worth_a_call_each_is_all_reduced(self):
         config = make_config(2, {"reduce_bucket_size": 6 * LAYER})  # four weights of one owner, and two of the other
-        with mock.patch.object(mechanism("reduce_ring.buckets"), "latency_bytes", lambda _: 7 * 4 * LAYER):
+        with mock.patch.object(mechanism("zero12.buckets"), "latency_bytes", lambda _: 7 * 4 * LAYER):
             assert gradient_elements_sent(config) == (2 * 2 * LAYER, 2 * 6 * LAYER)
             assert_same(train(config, MODEL), train(on_stock(config), MODEL))
 
@@ -157,7 +157,7 @@ class TestWeightStream(DistributedTest):
     device = "cpu"
 
     def test_each_module_waits_for_its_own_weights_alone(self):
-        with simulate() as device, small_pieces(), engine_for(STREAMED, MODEL) as engine:
+        with simulate() as device, small_chunks(), engine_for(STREAMED, MODEL) as engine:
             forward_backward(engine, batches(1)[0])
             engine.step()
             sent = [operation for operation in device.timeline.operations if operation.name == "broadcast"][-8:]
@@ -169,14 +169,14 @@ class TestWeightStream(DistributedTest):
     @pytest.mark.parametrize("zero", [{}, {"round_robin_gradients": True}], ids=["in_order", "round_robin"])
     def test_the_same_weights(self, zero, query):
         config = make_config(2, zero, {"overlap_gather": True})
-        with simulate(query), small_pieces():
+        with simulate(query), small_chunks():
             run = train(config, {"hidden": (WIDTH, 7, 5 * WIDTH + 1)}, 3)
         assert_same(run, train(on_stock(config), {"hidden": (WIDTH, 7, 5 * WIDTH + 1)}, 3))
 
     @pytest.mark.parametrize("reader", READERS)
     def test_a_reader_between_steps_sees_the_new_weights(self, reader, tmp_path):
         def read(config, folder):
-            with simulate() as device, small_pieces(), engine_for(config, MODEL) as engine:
+            with simulate() as device, small_chunks(), engine_for(config, MODEL) as engine:
                 forward_backward(engine, batches(1)[0])
                 engine.step()
                 return snapshot(READERS[reader](engine, device, tmp_path / folder))
@@ -185,7 +185,7 @@ class TestWeightStream(DistributedTest):
 
     @pytest.mark.parametrize("doubt", ["view", "compiler", "subclass"])
     def test_in_doubt_the_step_waits_for_all(self, doubt):
-        with simulate(), small_pieces(), engine_for(STREAMED, MODEL) as engine:
+        with simulate(), small_chunks(), engine_for(STREAMED, MODEL) as engine:
             weight = engine.module.blocks[-1].down.weight
             taken = weight.detach() if doubt == "view" else weight
             if doubt == "subclass":

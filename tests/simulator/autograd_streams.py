@@ -31,7 +31,7 @@ class BackwardPass:
             return self._with_catch_up(lambda: None, engine_call)
         hooks = [node.register_prehook(lambda _: self._catch_up()) for node in self._streams]
         hooks += [node.register_hook(functools.partial(self._ran, node)) for node in self._streams]
-        mechanism("common.hook_watch").discount_hooks(len(hooks))
+        mechanism("guards.backward_hooks").discount_hooks(len(hooks))
         try:
             return self._with_catch_up(self._catch_up, engine_call)
         finally:

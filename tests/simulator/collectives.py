@@ -118,7 +118,7 @@ def collective_patches(timeline, memory):
         mock.patch.multiple(backend, **stand_ins),
         mock.patch.object(torch.distributed, "all_gather_object", all_gather_object),
         mock.patch.object(torch.distributed, "get_backend", lambda group=None: "simulated"),
-        mock.patch.object(mechanism("event_release.collectives"), "is_gloo", lambda _: False),  # which remembers
+        mock.patch.object(mechanism("common.collectives"), "is_gloo", lambda _: False),  # which remembers
         coalesced(COALESCED, "all_gather_into_tensor_coalesced", backend.all_gather_function),
         coalesced(COALESCED_REDUCTION, "reduce_scatter_tensor", backend.reduce_scatter_function),
     ]

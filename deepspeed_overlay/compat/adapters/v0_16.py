@@ -23,7 +23,7 @@ RING.up_to("0.16.4").supply(Stage2, "setup_buckets", lambda self: None)  # backw
 @RING.up_to("0.16.4").around(Stage2, "backward")
 def without_buckets(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     contiguous = self.contiguous_gradients
-    self.contiguous_gradients = contiguous and self.ring_reduction is None
+    self.contiguous_gradients = contiguous and self.reducer is None
     try:
         return stock(self, *args, **kwargs)
     finally:

@@ -51,7 +51,7 @@ def _end_with_the_backward(fix: Any, owner: Any, attachment: str) -> None:
 
 
 ANY.up_to("0.18.4", since="0.18.3").supply(ZeROOptimizer, "_backward_hook_state", types.SimpleNamespace())
-_end_with_the_backward(RING, Stage2, "ring_reduction")
-_end_with_the_backward(RELEASE, Stage3, "gradient_release")
+_end_with_the_backward(RING, Stage2, "reducer")
+_end_with_the_backward(RELEASE, Stage3, "reducer")
 
 RELEASE.up_to("0.18.6").move(Stage3, "should_refresh_expected_hook_count", None)

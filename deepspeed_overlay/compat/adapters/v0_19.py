@@ -117,7 +117,7 @@ def _count_context(context: Any, change: int) -> None:
 
 
 # These releases keep no record of which sums have begun, so every batch goes to partition_grads.
-RELEASE.up_to("0.19.9").replace(upstream_state, "sums_begun", lambda optimizer: None)
+RELEASE.up_to("0.19.9").replace(upstream_state, "ids_with_gradients", lambda optimizer: None)
 
 
 def _cached_per_coordinator(in_nvtx_range: Stock) -> object:

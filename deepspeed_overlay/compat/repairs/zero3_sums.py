@@ -44,12 +44,14 @@ def completing_the_sums(stock: Stock, self: Any) -> None:
     """A weight whose sum isn't ready after a step's last backward gets a gradient of zeros."""
     stock(self)
     ready, device = vars(self).get("_sums", {}), get_accelerator().current_device_name()
-    fills_its_own_sums = not ready and self.gradient_release is None  # as SuperOffload, ZenFlow and DeepCompile do
+    fills_its_own_sums = not ready and self.reducer is None  # as SuperOffload, ZenFlow and DeepCompile do
     if fills_its_own_sums or not upstream_state.at_boundary(self):
         return
     if lacking := [param for group in self.fp16_groups for param in group if not ready.get(param.ds_id)]:
         REPAIR.log_effect()
-        for param, own in zip(lacking, upstream_state.gradient_sums(self, [p.ds_id for p in lacking]), strict=True):
+        for param, own in zip(
+            lacking, upstream_state.gradient_partitions(self, [p.ds_id for p in lacking]), strict=True
+        ):
             self.partition_grads([param], [torch.zeros_like(own, device=device)])
         if self.reduce_and_partition_stream is not None:  # where the step looks for an overflow
             self.reduce_and_partition_stream.wait_stream(current_stream())

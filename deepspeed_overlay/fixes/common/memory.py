@@ -1,12 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""The allocator's counts. On CUDA the accelerator would flatten and sort every statistic to give one."""
+"""Measures device memory. On CUDA the accelerator would flatten and sort every statistic to give one of them."""
 
 import os
 
 import torch
 from deepspeed.accelerator import get_accelerator
+
+from .settings import Share
 
 
 def allocated_bytes() -> tuple[int, int]:
@@ -32,3 +34,31 @@ def device_bytes() -> int:
     if accelerator.device_name() == "cpu":  # torchrun's name for it, and the deepspeed launcher's
         total //= int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
     return total
+
+
+def bytes_allowed(budget: int | Share) -> int:
+    return int(device_bytes() * budget.fraction) if isinstance(budget, Share) else budget
+
+
+class Headroom:
+    """An estimate of the memory that can be taken for a while without raising the peak.
+
+    It is the distance from the memory in use to the peak, less the largest rise between two measurements so far,
+    since the job may rise as much again before the next one.
+    """
+
+    def __init__(self) -> None:
+        self._largest_rise = 0
+        self._allocated: int | None = None
+
+    def measure(self, under: int | None = None, about_to_free: int = 0) -> int:
+        """``under`` is the peak to stay under, if that isn't the allocator's."""
+        allocated, peak = allocated_bytes()
+        if self._allocated is not None:
+            self._largest_rise = max(self._largest_rise, allocated - self._allocated)
+        self._allocated = allocated - about_to_free
+        return (peak if under is None else under) - self._allocated - self._largest_rise
+
+    def pause(self) -> None:
+        """Whatever is allocated until the next measurement doesn't count as a rise."""
+        self._allocated = None

@@ -5,21 +5,21 @@
 
 A rank that runs stock DeepSpeed takes no part, so a collective can't ask it. Ranks use the rendezvous store instead.
 
-Note [Roll call]
-    A rank signs in before DeepSpeed broadcasts the model, and meets the others after. Once that broadcast has
-    finished, every rank that will ever sign in has done so, unless the model is small enough to fit in NCCL's buffers.
-    Only that case needs the grace period.
+Note [Check at the start]
+    A rank signs in before DeepSpeed broadcasts the model, and compares its settings with the others' after that. Once
+    the broadcast has finished, every rank that will ever sign in has done so, unless the model is small enough to fit
+    in NCCL's buffers. Only that case needs the grace period.
 
-    One server answers all ranks. So the first rank to wait in a meeting chairs it: it alone polls, reads the others'
-    keys if something is wrong, and writes the verdict. The others block on that one key.
+    One server answers all ranks. So the first rank that waits for a comparison coordinates it: it alone polls, reads
+    the others' keys if something is wrong, and writes the verdict. The others block on that one key.
 
 Note [Stale keys]
     A store can outlive a process group, and under torchrun the processes too. Nothing in the environment tells the
     attempts apart: each node has its own TORCHELASTIC_RESTART_COUNT, which a change of members doesn't raise.
 
-    So the store keeps a clock, which each sign-in advances, and a meeting is named for the time on it. A rank reads
+    So the store keeps a clock, which each sign-in advances, and a comparison is named for the time on it. A rank reads
     the clock after its own sign-in, so no earlier attempt has used that name. If a late rank moves the clock, the
-    others meet again.
+    others compare again.
 """
 
 import hashlib
@@ -40,12 +40,12 @@ from .settings import BLOCK, switched_off
 from .torch_private import default_store
 
 # Raise this when a change alters the number, order, sizes or contents of a fix's collectives under the same terms.
-PROTOCOL = 10
+PROTOCOL = 11
 
 GRACE_SECONDS = 60.0
 
-_ROOT = f"{BLOCK}/roll_call"  # rename it if the keys change, so that ranks with the earlier ones count as absent
-_SETTLE_SECONDS = 0.5  # for which the clock must stand still before the ranks meet again
+_ROOT = f"{BLOCK}/rank_check"  # rename it if the keys change, so that ranks with the earlier ones count as absent
+_SETTLE_SECONDS = 0.5  # for which the clock must stand still before the ranks compare again
 _MOST_NAMED = 16  # sides in a verdict, and runs of ranks on a side: every rank reads it, so it can't grow with them
 _STOCK = "stock collectives (the log there says why)"
 _AGREED, _AGAIN = "agreed", "again"
@@ -65,16 +65,16 @@ _members: weakref.WeakKeyDictionary[Any, _Member] = weakref.WeakKeyDictionary()
 
 
 def sign_in() -> None:
-    """See Note [Roll call]."""
+    """See Note [Check at the start]."""
     _member()
 
 
 def every_rank_has_the_fixes() -> bool:
-    """All ranks that have them must ask, and get the same answer: a yes takes all of them in one meeting."""
+    """All ranks that have them must ask, and get the same answer: a yes takes all of them in one comparison."""
     if (member := _member()) is None:
         return False
     if member.all_have_the_fixes is None:
-        member.all_have_the_fixes = _meet(member, "fixes", ranks_of(None), "the fixes") == _AGREED
+        member.all_have_the_fixes = _compare(member, "fixes", ranks_of(None), "the fixes") == _AGREED
     return member.all_have_the_fixes
 
 
@@ -94,53 +94,53 @@ def check_ranks_agree(engine: Any) -> None:
     topic = f"{group}/{member.engines[group]}"
     if not (terms := vars(engine).get("_collective_terms")):
         _join(member, topic, _STOCK)
-    elif (verdict := _meet(member, topic, ranks, f"{' and '.join(terms)} of protocol {PROTOCOL}")) != _AGREED:
+    elif (verdict := _compare(member, topic, ranks, f"{' and '.join(terms)} of protocol {PROTOCOL}")) != _AGREED:
         raise RuntimeError(f"{BLOCK}: {verdict}")
 
 
 def _member() -> _Member | None:
     """Signs in, once for each default process group. None if this rank takes no part."""
-    if switched_off() or (place := _place()) is None:
+    if switched_off() or (default := _default_group()) is None:
         return None
-    world, store, rank = place
+    world, store, rank = default
     if world not in _members:
-        stale_until = store.add(f"{_ROOT}/last_meeting/{rank}", 0)  # of whoever was this rank before
+        stale_until = store.add(f"{_ROOT}/last_joined/{rank}", 0)  # of whoever was this rank before
         store.set(f"{_ROOT}/signed_in/{rank}", f"{store.add(f'{_ROOT}/clock', 1)} {stale_until}")
         _members[world] = _Member(store, rank)
     return _members[world]
 
 
-def _place() -> tuple[Any, Any, int] | None:
+def _default_group() -> tuple[Any, Any, int] | None:
     """The default process group, its store and this rank."""
     return (group_or_world(), default_store(), own_rank()) if has_real_peers() else None
 
 
 def _join(member: _Member, topic: str, terms: str) -> int:
-    """Leaves this rank's terms with the current meeting, and returns its time. See Note [Stale keys]."""
+    """Leaves this rank's terms with the current comparison, and returns its time. See Note [Stale keys]."""
     store = member.store
     now: int = store.add(f"{_ROOT}/clock", 0)
-    store.set(f"{_ROOT}/last_meeting/{member.rank}", str(now))
+    store.set(f"{_ROOT}/last_joined/{member.rank}", str(now))
     store.set(f"{_ROOT}/{topic}/terms/{member.rank}", f"{now} {terms}")
     store.add(f"{_ROOT}/{topic}/{now}/votes/{_digest(terms)}", 1)
     store.add(f"{_ROOT}/{topic}/{now}/joined", 1)
     return now
 
 
-def _meet(member: _Member, topic: str, ranks: Sequence[int], terms: str) -> str:
+def _compare(member: _Member, topic: str, ranks: Sequence[int], terms: str) -> str:
     """Returns _AGREED, or what is wrong."""
     store, verdict = member.store, _AGAIN
     while verdict == _AGAIN:
         now = _join(member, topic, terms)
         if store.add(f"{_ROOT}/{topic}/{now}/waiting", 1) == 1:
-            store.set(f"{_ROOT}/{topic}/{now}/verdict", _chair(store, topic, now, ranks, terms))
+            store.set(f"{_ROOT}/{topic}/{now}/verdict", _coordinate(store, topic, now, ranks, terms))
         verdict = store.get(f"{_ROOT}/{topic}/{now}/verdict").decode()
     return verdict
 
 
-def _chair(store: Any, topic: str, now: int, ranks: Sequence[int], terms: str) -> str:
+def _coordinate(store: Any, topic: str, now: int, ranks: Sequence[int], terms: str) -> str:
     opened = time.monotonic()
     patience = 0.9 * store.timeout.total_seconds() or math.inf  # the verdict must come before the others time out
-    clock, still_since, roll_called = now, None, False
+    clock, still_since, looked_for_absent = now, None, False
     while store.add(f"{_ROOT}/{topic}/{now}/joined", 0) < len(ranks):
         if still_since is None:
             _finish_the_broadcast()
@@ -152,9 +152,9 @@ def _chair(store: Any, topic: str, now: int, ranks: Sequence[int], terms: str) -
         if clock != now:
             if overdue or still > _SETTLE_SECONDS:
                 return _AGAIN
-        elif overdue or (still > GRACE_SECONDS and not roll_called):
-            roll_called = True
-            if fault := _call_the_roll(store, topic, now, ranks, overdue):
+        elif overdue or (still > GRACE_SECONDS and not looked_for_absent):
+            looked_for_absent = True
+            if fault := _find_absent_ranks(store, topic, now, ranks, overdue):
                 return fault
         time.sleep(min(0.002 + elapsed / 10, 0.5))
     if store.add(f"{_ROOT}/{topic}/{now}/votes/{_digest(terms)}", 0) == len(ranks):
@@ -163,8 +163,8 @@ def _chair(store: Any, topic: str, now: int, ranks: Sequence[int], terms: str) -
     return _disagreement({rank: _timed(value)[1] for rank, value in zip(ranks, stated, strict=True)})
 
 
-def _call_the_roll(store: Any, topic: str, now: int, ranks: Sequence[int], overdue: bool) -> str | None:
-    """Why the meeting is incomplete, or None if the ranks that it lacks have signed in and may still come."""
+def _find_absent_ranks(store: Any, topic: str, now: int, ranks: Sequence[int], overdue: bool) -> str | None:
+    """Why the comparison is incomplete, or None if the ranks that it lacks have signed in and may still come."""
 
     def read(key: str) -> tuple[int, str]:
         return _timed(store.compare_set(f"{_ROOT}/{key}", "", "0 0"))  # get() would block on a missing key
@@ -233,4 +233,4 @@ def listed(items: list[str], separator: str) -> str:
 
 def rendezvous_store() -> Any:
     """None where there are no real peers."""
-    return None if (place := _place()) is None else place[1]
+    return None if (default := _default_group()) is None else default[1]

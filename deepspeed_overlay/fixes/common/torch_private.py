@@ -35,6 +35,8 @@ autocast_is_on = torch._C._is_any_autocast_enabled
 is_profiling = torch.autograd._profiler_enabled
 # The count of writes to a tensor, which torch lets us raise but not read.
 version_of = operator.attrgetter("_version")
+# DeepSpeed replaces the public name of torch's linear function.
+linear: Callable[..., torch.Tensor] = torch._C._nn.linear
 # One kernel for a list of tensors.
 add_each, copy_each, norm_of_each = torch._foreach_add_, torch._foreach_copy_, torch._foreach_norm
 # How a subclass gets to run an operation that it has intercepted, and finds its operands.
@@ -51,6 +53,7 @@ def in_backward() -> bool:
 
 # Before torch 2.8 nothing tells, so there may be some, of no known kind.
 _saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: (None, None))
+_HOOKS_OF_CHECKPOINTING = ("_checkpoint_hook.", "_recomputation_hook.")
 
 
 def may_have_saving_hooks() -> bool:
@@ -62,6 +65,12 @@ def only_saves_tensors() -> bool:
     """Whether torch's checkpointing recomputes just to save tensors again. Nothing public tells its kinds apart."""
     hooks = _saving_hooks(False)
     return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_recomputation_hook.")
+
+
+def is_checkpointing() -> bool:
+    """Whether torch's non-reentrant checkpointing gets the tensors that autograd saves, in either of its runs."""
+    hooks = _saving_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith(_HOOKS_OF_CHECKPOINTING)
 
 
 def current_stream_key() -> object:
@@ -136,6 +145,7 @@ def keep_from_compiler(function: Callable[..., Any]) -> None:
 
 keep_from_compiler(may_have_saving_hooks)
 keep_from_compiler(only_saves_tensors)
+keep_from_compiler(is_checkpointing)
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,9 +6,9 @@
 from typing import Any
 
 CONTEXT_DEPTH = "_ds_z3_gathered_param_context_depth"
-GRADIENT_SUMS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
+GRADIENT_PARTITIONS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 HOOKS_PER_BACKWARD = 1  # that engine.backward() puts on the loss
-SHOWS_RUNNING_SUM = False  # whether a script can read ZeRO-2's sum between the micro-batches of a step
+SHOWS_GRADIENTS_MID_STEP = False  # whether a script can read ZeRO-2's gradients between the micro-batches of a step
 
 
 def at_boundary(optimizer: Any) -> bool:
@@ -35,13 +35,13 @@ def take_over_gradients(optimizer: Any) -> None:
         bucket.buffer = None
 
 
-def gradient_sums(optimizer: Any, ds_ids: list[int]) -> list[Any]:
+def gradient_partitions(optimizer: Any, ds_ids: list[int]) -> list[Any]:
     """This rank's partitions of those ZeRO-3 weights' gradients."""
-    by_id = getattr(optimizer, GRADIENT_SUMS)
+    by_id = getattr(optimizer, GRADIENT_PARTITIONS)
     return [by_id[ds_id] for ds_id in ds_ids]
 
 
-def sums_begun(optimizer: Any) -> set[int] | None:
+def ids_with_gradients(optimizer: Any) -> set[int] | None:
     """The ZeRO-3 optimizer's own record of the weights that have had a gradient in this step, if it goes by one."""
     begun: set[int] = optimizer._offload_boundary_param_ids
     return begun

@@ -7,7 +7,7 @@ from typing import Any
 from deepspeed import comm
 from deepspeed.runtime.pipe import topology
 
-from ...fixes.free_on_delete.reused_groups import reused_group
+from ...fixes.lifetime.reused_groups import reused_group
 from ...seams import FREE
 
 

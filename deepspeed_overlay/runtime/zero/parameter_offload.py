@@ -7,8 +7,8 @@ from typing import Any
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload, ZeROOrderedDict
 
-from ...fixes.event_release.released_reads import needs_no_gather
-from ...fixes.free_on_delete.weak_links import WeakStack
+from ...fixes.lifetime.weak_links import WeakStack
+from ...fixes.zero3.released_reads import needs_no_gather
 from ...seams import FREE, RELEASE, Stock
 
 
@@ -22,9 +22,18 @@ def _held_weakly(modules: Iterable[Any]) -> WeakStack:
 FREE.derive(parameter_offload, "FWD_MODULE_STACK", _held_weakly)
 
 
-@RELEASE.around(ZeROOrderedDict, "__getitem__")
-def look_up(stock: Stock, self: Any, key: str) -> Any:
-    return OrderedDict.__getitem__(self, key) if needs_no_gather(self, key) else stock(self, key)
+def _look_up_before(stock: Stock) -> Stock:
+    """Every use of a module's weight comes here, so this seam is a function of its own with no wrapper."""
+    look_up = OrderedDict.__getitem__
+
+    def __getitem__(self: Any, key: str) -> Any:
+        param = look_up(self, key)
+        return param if param is None or needs_no_gather(self, param) else stock(self, key)
+
+    return __getitem__
+
+
+RELEASE.derive(ZeROOrderedDict, "__getitem__", _look_up_before)
 
 
 @RELEASE.around(DeepSpeedZeRoOffload, "destroy")

@@ -5,7 +5,7 @@ from typing import Any
 from deepspeed.runtime.zero.partition_parameters import Init
 
 from ...fixes.common.rank_check import sign_in
-from ...fixes.event_release.weight_states import hand_to_deepspeed, unpark
+from ...fixes.zero3.param import evict, hand_to_deepspeed
 from ...seams import ANY, RELEASE, Stock
 
 
@@ -24,5 +24,5 @@ def _partition_param(stock: Stock, self: Any, param: Any, *args: Any, **kwargs: 
 
 @RELEASE.around(Init, "_all_gather")
 def _all_gather(stock: Stock, self: Any, param_list: list[Any], *args: Any, **kwargs: Any) -> Any:
-    unpark(param_list)  # or they would be held twice
+    evict(param_list)  # or they would be held twice
     return stock(self, param_list, *args, **kwargs)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator as Coordinator
 
-from ...fixes.event_release.walks import has_nothing_to_release
 from ...fixes.repairs.shard_fence import wait_for_shard_writes
+from ...fixes.zero3.walks import has_nothing_to_release
 from ...seams import ANY, RELEASE, Stock
 
 ANY.supply(Coordinator, "module_hooks", None)

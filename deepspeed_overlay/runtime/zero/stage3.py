@@ -5,63 +5,63 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
-from ...fixes.event_release.shard_watch import note_shard_write
-from ...fixes.event_release.update import with_the_same_norm
 from ...fixes.repairs import leaf_gradients
 from ...fixes.repairs.full_values import own_part, padded
 from ...fixes.repairs.shard_fence import wait_for_shard_writes
+from ...fixes.zero3.gradient_norm import with_the_same_norm
+from ...fixes.zero3.param import note_shard_write
 from ...seams import ANY, RELEASE, Stock
 
-ANY.supply(Stage3, "gradient_release", None)
+ANY.supply(Stage3, "reducer", None)
 
 
 @RELEASE.around(Stage3, "reduce_independent_p_g_buckets_and_remove_grads")
 def add_to_bucket(stock: Stock, self: Any, param: Any) -> None:
-    if self.gradient_release is None:
+    if self.reducer is None:
         stock(self, param)
     else:
-        self.gradient_release.add(param)
+        self.reducer.add(param)
 
 
 @RELEASE.around(Stage3, "should_refresh_expected_hook_count")
 def should_count_hooks(stock: Stock, self: Any) -> bool:
-    return stock(self) and (self.gradient_release is None or self.gradient_release.needs_hook_count())
+    return stock(self) and (self.reducer is None or self.reducer.needs_hook_count())
 
 
 @RELEASE.around(Stage3, "__reduce_and_partition_ipg_grads")
 def _flush_bucket(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
-    if self.gradient_release is None:
+    if self.reducer is None:
         stock(self, *args, **kwargs)
     else:
-        self.gradient_release.send_the_rest()
+        self.reducer.reduce_the_rest()
 
 
 @RELEASE.around(Stage3, "independent_gradient_partition_epilogue")
 def independent_gradient_partition_epilogue(stock: Stock, self: Any) -> None:
     leaf_gradients.reduce_early_leaves(self)
     stock(self)
-    if self.gradient_release is not None:
-        self.gradient_release.finish()
+    if self.reducer is not None:
+        self.reducer.end_backward()
 
 
 @RELEASE.around(Stage3, "_pre_step")
 def _pre_step(stock: Stock, self: Any) -> None:
     if (hooks := self._get_param_coordinator().module_hooks) is not None:
-        hooks.begin_step(self)
+        hooks.phases.begin_step(self)
     stock(self)
 
 
 @RELEASE.around(Stage3, "get_grad_norm_direct")
 def get_grad_norm_direct(stock: Stock, self: Any, gradients: Any, params: Any, norm_type: float = 2) -> Any:
-    if self.gradient_release is not None and norm_type == 2:
+    if self.reducer is not None and norm_type == 2:
         gradients = with_the_same_norm(self, gradients)
     return stock(self, gradients, params, norm_type)
 
 
 @RELEASE.around(Stage3, "offload_states")
 def offload_states(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
-    if self.gradient_release is not None:
-        self.gradient_release.partition.restore()
+    if self.reducer is not None:
+        self.reducer.partition.restore()
     stock(self, *args, **kwargs)
 
 
@@ -69,17 +69,17 @@ def offload_states(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
 def _post_step(stock: Stock, self: Any, timer_names: Any) -> None:
     wait_for_shard_writes(self._get_param_coordinator())
     if (hooks := self._get_param_coordinator().module_hooks) is not None:
-        hooks.end_step()
+        hooks.phases.end_update()
     stock(self, timer_names)
     if hooks is not None:
-        hooks.schedule.watch_shards()
+        hooks.phases.end_step()
 
 
 @RELEASE.around(Stage3, "checkpoint_event_epilogue")
 def checkpoint_event_epilogue(stock: Stock, self: Any) -> None:
     stock(self)
     if (hooks := self._get_param_coordinator().module_hooks) is not None:
-        hooks.schedule.end_checkpoint()
+        hooks.phases.end_checkpoint()
 
 
 @RELEASE.around(Stage3, "create_reduce_and_remove_grad_hooks")

@@ -6,13 +6,13 @@ import torch
 from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 
-from ...fixes.common.hook_watch import run_last
 from ...fixes.common.wait_clock import Cause, waits_for
-from ...fixes.reduce_ring.update import flat_master_gradient, norms_in_place_of, overflowed
+from ...fixes.guards.backward_hooks import run_last
+from ...fixes.zero12.update import flat_master_gradient, norms_in_place_of, overflowed
 from ...seams import ANY, RING, Stock, underneath
 
-ANY.supply(Optimizer, "ring_reduction", None)
-ANY.supply(Optimizer, "weight_stream", None)
+ANY.supply(Optimizer, "reducer", None)
+ANY.supply(Optimizer, "weight_sync", None)
 
 _stepping: list[Any] = []  # the optimizer with a weight stream whose step is running
 
@@ -20,7 +20,7 @@ _stepping: list[Any] = []  # the optimizer with a weight stream whose step is ru
 @RING.around(stage_1_and_2, "all_gather_dp_groups")
 def all_gather_dp_groups(stock: Stock, groups_flat: list[torch.Tensor], **others: Any) -> None:
     if _stepping and _stepping[-1].bit16_groups_flat is groups_flat:
-        _stepping[-1].weight_stream.send()
+        _stepping[-1].weight_sync.send()
     else:
         _gather_at_once(stock, groups_flat, **others)
 
@@ -32,14 +32,14 @@ def _gather_at_once(stock: Stock, groups_flat: list[torch.Tensor], **others: Any
 
 @RING.around(Optimizer, "enter_backward")
 def enter_backward(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
-    if self.ring_reduction is not None:
+    if self.reducer is not None:
         run_last(self._grad_acc_hooks)
     stock(self, *args, **kwargs)
 
 
 @RING.around(Optimizer, "setup_buckets")
 def setup_buckets(stock: Stock, self: Any) -> None:
-    if self.ring_reduction is None:
+    if self.reducer is None:
         stock(self)
     elif not self.ready_for_gradients:
         self.micro_step_id, self.ready_for_gradients = self.micro_step_id + 1, True
@@ -48,26 +48,26 @@ def setup_buckets(stock: Stock, self: Any) -> None:
 @RING.around(Optimizer, "process_gradients")
 def process_gradients(stock: Stock, self: Any, param: Any, i: int) -> None:
     stock(self, param, i)
-    if self.ring_reduction is not None:
-        self.ring_reduction.glimpse(param)
+    if self.reducer is not None:
+        self.reducer.note_gradient(param)
 
 
 @RING.around(Optimizer, "reduce_independent_p_g_buckets_and_remove_grads")
 def add_to_bucket(stock: Stock, self: Any, param: Any, i: int) -> None:
-    if self.ring_reduction is None:
+    if self.reducer is None:
         stock(self, param, i)
     else:
-        self.ring_reduction.add(param)
+        self.reducer.add(param)
 
 
 @RING.around(Optimizer, "reduce_gradients")
 def reduce_gradients(stock: Stock, self: Any, pipeline_parallel: bool = False) -> None:
-    stock(self, pipeline_parallel and self.ring_reduction is None)  # all that it does for a pipeline is allocate
+    stock(self, pipeline_parallel and self.reducer is None)  # all that it does for a pipeline is allocate
 
 
 @RING.around(Optimizer, "reduce_ipg_grads")
 def reduce_ipg_grads(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
-    if self.ring_reduction is None:
+    if self.reducer is None:
         stock(self, *args, **kwargs)
 
 
@@ -82,32 +82,32 @@ def _without_barriers(stock: Stock, self: Any) -> None:
 
 @RING.around(Optimizer, "independent_gradient_partition_epilogue")
 def independent_gradient_partition_epilogue(stock: Stock, self: Any) -> None:
-    if self.ring_reduction is None:
+    if self.reducer is None:
         stock(self)
     else:
-        self.ring_reduction.end_backward(lambda: _without_barriers(stock, self))
+        self.reducer.end_backward(lambda: _without_barriers(stock, self))
 
 
 @RING.around(Optimizer, "finalize_gradient_accumulation_boundary")
 def finalize_gradient_accumulation_boundary(stock: Stock, self: Any) -> None:
-    if self.ring_reduction is None:
+    if self.reducer is None:
         stock(self)
     else:
         epilogue = underneath(independent_gradient_partition_epilogue)
-        self.ring_reduction.end_accumulation(lambda: _without_barriers(epilogue, self))
+        self.reducer.end_accumulation(lambda: _without_barriers(epilogue, self))
         _without_barriers(stock, self)
 
 
 @RING.around(Optimizer, "has_overflow_partitioned_grads_serial")
 def has_overflow(stock: Stock, self: Any) -> Any:
-    return stock(self) if self.ring_reduction is None else overflowed(self)
+    return stock(self) if self.reducer is None else overflowed(self)
 
 
 @RING.around(Optimizer, "get_grad_norm_direct")
 def get_grad_norm_direct(
     stock: Stock, self: Any, gradients: Any, params: Any, norm_type: float = 2, *args: Any, **kwargs: Any
 ) -> Any:
-    if self.ring_reduction is not None and norm_type == 2:
+    if self.reducer is not None and norm_type == 2:
         gradients = norms_in_place_of(gradients)
     return stock(self, gradients, params, norm_type, *args, **kwargs)
 
@@ -115,24 +115,24 @@ def get_grad_norm_direct(
 @RING.around(Optimizer, "_get_preflattened_grad_partition")
 def _get_preflattened_grad_partition(stock: Stock, self: Any, group_idx: int) -> Any:
     flat = stock(self, group_idx)
-    return flat_master_gradient(self, group_idx) if flat is None and self.ring_reduction is not None else flat
+    return flat_master_gradient(self, group_idx) if flat is None and self.reducer is not None else flat
 
 
 @RING.around(Optimizer, "step")
 def step(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if self.weight_stream is None:
+    if self.weight_sync is None:
         return stock(self, *args, **kwargs)
-    self.weight_stream.finish()
+    self.weight_sync.finish()
     _stepping.append(self)
     try:
         return stock(self, *args, **kwargs)
     finally:
-        _stepping.pop().weight_stream.guard()
+        _stepping.pop().weight_sync.guard()
 
 
 def _with_the_new_weights(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if self.weight_stream is not None:
-        self.weight_stream.finish()
+    if self.weight_sync is not None:
+        self.weight_sync.finish()
     return stock(self, *args, **kwargs)
 
 

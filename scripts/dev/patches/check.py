@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from .generate import carried_tests, fix_files
+from .generate import TESTS, carried_tests, fix_files
 from .tree import BASE_TAG, VERSION, SeriesError, changed_files, git, make_pristine, series
 
 # Each rule is a pattern that no added line may match, in the files whose paths match another.
@@ -23,6 +23,7 @@ _OUR_RULES = {
     ),
     "the patched tree doesn't know the overlay": (r"deepspeed_overlay", r""),
 }
+_MOST_LINES = 1300  # of source in one patch, which is about what a maintainer will review at once
 _FENCE = r"\.(wait|wait_event|wait_stream|synchronize|record_stream)\("
 _HEADER = ("# SPDX-License-Identifier: Apache-2.0", "# DeepSpeed Team")
 
@@ -53,10 +54,19 @@ def check() -> None:
     for patch in series():
         if "deepspeed_overlay" in patch.read_text().partition("\n---\n")[0]:
             problems.append(f"the message of {patch.name} refers to the overlay")
+        if f"+++ b/{TESTS}/" not in patch.read_text():
+            problems.append(f"{patch.name} carries no test")
+        if (size := _source_lines_added(patch)) > _MOST_LINES:
+            problems.append(f"{patch.name} adds {size} lines of source; split it by capability")
     if problems:
         raise SeriesError("\n".join(problems))
     print(f"{len(series())} patches apply to DeepSpeed {VERSION}, and their {len(generated)} copied files are current")
     print("They pass DeepSpeed's hooks for torch.distributed, torch.cuda and licence headers")
+
+
+def _source_lines_added(patch: Path) -> int:
+    counts = (line.split("\t") for line in git(Path(patch.anchor), "apply", "--numstat", patch).splitlines())
+    return sum(int(added) for added, _, path in counts if path.startswith("deepspeed/"))
 
 
 def _stale_files(added: dict[str, str], generated: dict[str, str]) -> Iterator[str]:

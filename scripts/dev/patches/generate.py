@@ -1,4 +1,8 @@
-"""Copies into each patch the fixes that its seams import, and the tests that it carries."""
+"""Copies into each patch the tests that it carries, and the fixes that its seams and those tests import.
+
+A stage's ``setup.py`` builds the parts that the series has added so far, so it grows from patch to patch like a seam.
+Only the last patch that changes it is given the overlay's text.
+"""
 
 import ast
 import importlib.util
@@ -12,6 +16,7 @@ from .tree import ROOT, SeriesError, changed_files, export, git, make_pristine, 
 FIXES = "deepspeed/runtime/zero/fixes"
 C10D = "deepspeed/comm/c10d.py"  # DeepSpeed allows torch.distributed only in this folder
 TESTS = "tests/unit/runtime/zero"
+SETUPS = (f"{FIXES}/zero12/setup.py", f"{FIXES}/zero3/setup.py")
 
 
 def fix_files() -> dict[str, str]:
@@ -26,14 +31,22 @@ def fix_files() -> dict[str, str]:
 def carried_tests() -> dict[str, str]:
     """The tests that are meant for DeepSpeed's tree, which their licence header tells."""
     texts = {f"{TESTS}/{path.name}": path.read_text() for path in (ROOT / TESTS).glob("test_*.py")}
-    return {path: text for path, text in texts.items() if text.startswith("# SPDX")}
+    return {
+        path: text.replace("deepspeed_overlay.fixes", FIXES.replace("/", "."))
+        for path, text in texts.items()
+        if text.startswith("# SPDX")
+    }
 
 
 def imported_fixes(path: str, text: str, fixes: dict[str, str]) -> Iterator[str]:
     """The files of ``fixes`` that the imports in one file of the patched tree load."""
     package = ".".join(Path(path).parent.parts)
-    for node in ast.walk(ast.parse(text)):
-        if not isinstance(node, ast.ImportFrom):
+    nodes = list(ast.walk(ast.parse(text)))
+    for_annotations = [
+        node.body for node in nodes if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    ]
+    for node in nodes:
+        if not isinstance(node, ast.ImportFrom) or any(node in body for body in for_annotations):
             continue
         module = importlib.util.resolve_name("." * node.level + (node.module or ""), package).replace(".", "/")
         if module.startswith(FIXES) and not {f"{module}.py", f"{module}/__init__.py"} & fixes.keys():
@@ -48,14 +61,17 @@ def sync() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tree = Path(folder)
         make_pristine(tree)
+        last_to_change = {path: patch for patch in series() for path in SETUPS if f"+++ b/{path}" in patch.read_text()}
+        generated = [f"--exclude={FIXES}/*", f"--exclude={C10D}", "--include=*"]
         for patch in series():
-            git(tree, "am", "--quiet", f"--exclude={FIXES}/*", f"--exclude={C10D}", patch)
+            git(tree, "am", "--quiet", *(f"--include={path}" for path in SETUPS), *generated, patch)
             for path in changed_files(tree, "HEAD~"):
-                if path in tests:
-                    (tree / path).write_text(tests[path])
+                if path in tests or last_to_change.get(path) == patch:
+                    (tree / path).write_text((fixes | tests)[path])
                 elif path.startswith(TESTS):
                     (tree / path).unlink()
-                elif path.endswith(".py"):
+                    continue
+                if path.endswith(".py"):
                     _add_imports_of(tree, path, fixes)
             git(tree, "add", "--all")
             git(tree, "commit", "--quiet", "--amend", "--no-edit")

@@ -7,8 +7,8 @@ def expected_fixes(system, stage):
     if system == "stock":
         return []
     if stage == 3:
-        return ["gradient_release", "module_hooks"]
-    return ["ring_reduction"]
+        return ["reducer", "module_hooks"]
+    return ["reducer"]
 
 
 def training_records(runs, system, workflow, stage):

@@ -28,5 +28,5 @@ def fixes_of(engine):
     """As in `harness.training`, which a rank can't import: that would put the fixes in force in the hook's place."""
     optimizer = engine.optimizer
     coordinator = getattr(getattr(optimizer, "parameter_offload", optimizer), "param_coordinator", None)
-    holders = {"gradient_release": optimizer, "module_hooks": coordinator, "ring_reduction": optimizer}
+    holders = {"reducer": optimizer, "module_hooks": coordinator}
     return [name for name, holder in holders.items() if getattr(holder, name, None)]

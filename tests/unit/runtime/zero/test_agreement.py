@@ -21,10 +21,10 @@ def fresh_job(stock_ranks=()):
     """As in new processes, where nobody has signed in. `stock_ranks` run with the fixes switched off."""
     agreement, name = mechanism("common.rank_check"), [uuid.uuid4().hex]
     torch.distributed.broadcast_object_list(name, src=0)
-    world, store, rank = agreement._place()
+    world, store, rank = agreement._default_group()
     place = world, torch.distributed.PrefixStore(name[0], store), rank
     with (
-        mock.patch.multiple(agreement, _place=lambda: place, _members={}, GRACE_SECONDS=2),
+        mock.patch.multiple(agreement, _default_group=lambda: place, _members={}, GRACE_SECONDS=2),
         mock.patch.dict(os.environ, DS_OVERLAY="0" if dist.get_rank() in stock_ranks else "1"),
     ):
         yield
@@ -107,7 +107,7 @@ class TestManyRanks(DistributedTest):
             error = refusal(make_config(3))
         assert dist.get_rank() != 1 or "on ranks 0, 2-3," in error
 
-    def test_a_rank_that_comes_after_the_roll_call_gets_the_same_verdict(self):
+    def test_a_rank_that_comes_after_the_check_gets_the_same_verdict(self):
         with fresh_job():
             time.sleep(3 * (dist.get_rank() == 3))
             assert not mechanism("common.rank_check").every_rank_has_the_fixes()

@@ -12,7 +12,7 @@ from deepspeed.runtime.zero.partition_parameters import Init
 from harness import DistributedTest
 from harness.faults import race_prone
 from harness.models import Stack
-from harness.subject import mechanism
+from harness.traffic import traffic
 from harness.training import LAYER, assert_same, forward_backward, make_config, on_any_rank, on_stock, train
 
 HPZ = {"zero_hpz_partition_size": 2, "stage3_max_reuse_distance": 0}
@@ -82,20 +82,20 @@ class TestSkippedBatches(DistributedTest):
 
         def trip(number):
             if number == 1:
-                gathers.reset_mock()
+                sent()
                 raise torch.OutOfMemoryError
 
         def micro_step(engine, batch):
             if engine.micro_steps == 4:
                 with mock.patch.object(engine.module, "trip", trip), pytest.raises(torch.OutOfMemoryError):
                     engine(batch)
-                assert not gathers.called
+                assert not sent().gathers
             return forward_backward(engine, batch)
 
-        gather, config = mechanism("event_release.gather"), make_config(3)
-        with mock.patch.object(gather, "_all_gather", wraps=gather._all_gather) as gathers:
+        config = make_config(3)
+        with traffic() as sent:
             run = train(config, Tripping, 3, micro_step)
-        assert gathers.called
+        assert sent().gathers
         assert_same(run, train(on_stock(config, overlap_comm=False), Tripping, 3))
 
     def test_an_error_shows_while_the_others_wait_in_the_model(self):

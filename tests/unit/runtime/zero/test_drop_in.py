@@ -61,8 +61,8 @@ class TestGradientHooks(DistributedTest):
     @pytest.mark.parametrize("stage", [1, 2])
     def test_the_users_bucket_replaces_the_smaller_one(self, stage):
         with (
-            mock.patch.object(mechanism("reduce_ring.attach"), "_BUCKET_BYTES", 4 * LAYER),
-            mock.patch.object(mechanism("reduce_ring.attach"), "BATCH_BYTES_PER_RANK", 0),
+            mock.patch.object(mechanism("zero12.setup"), "_BUCKET_BYTES", 4 * LAYER),
+            mock.patch.object(mechanism("zero12.setup"), "BATCH_BYTES_PER_RANK", 0),
         ):
             as_on_stock(make_config(stage, ONE_BUCKET), None, twisted({"module_hook_clips": [2, 3]}))
 
@@ -79,7 +79,7 @@ class TestGradientHooks(DistributedTest):
     @pytest.mark.parametrize("overlap", [None, False, True])
     def test_from_a_later_zero2_micro_batch(self, overlap, ranks):
         config = make_config(2, {**ONE_BUCKET, "overlap_comm": overlap}, gradient_accumulation_steps=3)
-        with mock.patch.multiple(mechanism("reduce_ring.attach"), _BUCKET_BYTES=8 * LAYER, BATCH_BYTES_PER_RANK=0):
+        with mock.patch.multiple(mechanism("zero12.setup"), _BUCKET_BYTES=8 * LAYER, BATCH_BYTES_PER_RANK=0):
             as_on_stock(config, None, twisted({"module_hook_clips": [4, 7, 8]}, only_on_rank=ranks), 3)
 
     def test_one_that_all_ranks_begin_finds_the_reduced_gradients_of_stocks_buckets(self):
@@ -94,7 +94,7 @@ class TestGradientHooks(DistributedTest):
                 return twisted({"module_hook_clips": [5]}, only_on_rank=1)(engine, batch)
 
         mark = mechanism("common.backward_marks").mark
-        with mock.patch.multiple(mechanism("reduce_ring.attach"), _BUCKET_BYTES=8 * LAYER, BATCH_BYTES_PER_RANK=0):
+        with mock.patch.multiple(mechanism("zero12.setup"), _BUCKET_BYTES=8 * LAYER, BATCH_BYTES_PER_RANK=0):
             as_on_stock(make_config(2, {**ONE_BUCKET, "overlap_comm": None}), None, micro_step)
 
     @pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
@@ -132,7 +132,7 @@ class TestGradientHooks(DistributedTest):
         with race_prone(), engine_for(config) as engine:
             for _ in range(6):
                 step(engine, 1)
-                assert not engine.optimizer.ring_reduction.hooks.on
+                assert not engine.optimizer.reducer.hooks.may_look
 
 
 class TestEvaluation(DistributedTest):
@@ -160,7 +160,7 @@ class TestEvaluation(DistributedTest):
     def test_of_uneven_length(self, mode, zero):
         def micro_step(engine, batch):
             engine.eval()
-            fixed = engine.optimizer.gradient_release is not None  # stock can't train after inference_mode
+            fixed = engine.optimizer.reducer is not None  # stock can't train after inference_mode
             with getattr(torch, mode if fixed else mode.replace("inference_mode", "no_grad"))():
                 scores = [engine(batch).item() for _ in range((1 + 2 * dist.get_rank()) * (engine.micro_steps == 3))]
             engine.train()

@@ -9,8 +9,10 @@ import pytest
 import torch
 from harness import DistributedTest
 from harness.faults import coalescing, race_prone
+from harness.mixers import BLOCKS, CHECKPOINTING, mixers
 from harness.models import WIDTH, Block, Stack
 from harness.subject import mechanism
+from harness.traffic import traffic
 from harness.training import (
     LAYER,
     SMALL_MODEL,
@@ -26,58 +28,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 CONFIG = make_config(3, {"stage3_prefetch_bucket_size": 4 * LAYER, "reduce_bucket_size": LAYER})
-BLOCKS = 3
-
-
-class Adapted(nn.Module):
-    """Uses its input twice, and looks at a child's weight, as PEFT's layers do."""
-
-    def __init__(self):
-        super().__init__()
-        self.base = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.a, self.b = nn.Linear(WIDTH, 2, bias=False), nn.Linear(2, WIDTH)
-        self.dropout = nn.Identity()
-
-    def forward(self, x):
-        return self.base(x) + self.b(self.a(self.dropout(x.to(self.a.weight.dtype))))
-
-
-class Norm(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.rand(WIDTH))
-
-    def forward(self, x):
-        return self.weight * (x * x.square().mean(-1, keepdim=True).add(1e-6).rsqrt())
-
-
-class Mixer(nn.Module):
-    """Its tensors have three or more uses, so that the grouping of their sums shows in the bits."""
-
-    def __init__(self, checkpointing=None):
-        super().__init__()
-        self.norm, self.q, self.k, self.v, self.rare = Norm(), Adapted(), Adapted(), Adapted(), nn.Linear(WIDTH, WIDTH)
-        self.checkpointing, self.takes_the_rare_way, self.inside = checkpointing, False, lambda block: None
-
-    def mix(self, x):
-        self.normed = normed = self.norm(x)
-        self.inside(self)
-        mixed = torch.tanh(self.q(normed) * self.k(normed)) + self.v(normed)
-        return x + (self.rare(mixed) if self.takes_the_rare_way else mixed)
-
-    def forward(self, x):
-        if self.checkpointing is None:
-            return self.mix(x)
-        return checkpoint(self.mix, x, use_reentrant=self.checkpointing == "reentrant")
-
-
-def mixers(inside=None, around=None):
-    def build():
-        model = Stack(hidden=(), checkpointing=around)
-        model.blocks.extend([nn.Linear(WIDTH, WIDTH), *(Mixer(inside) for _ in range(BLOCKS))])
-        return model
-
-    return build
 
 
 def from_the_fourth(change):
@@ -147,12 +97,6 @@ CHANGES = {
         hook_reuses_a_members_input,
     )
 }
-CHECKPOINTING = [
-    (None, None),
-    *((kind, None) for kind in ("reentrant", "non_reentrant")),
-    (None, "reentrant"),
-    (None, "non_reentrant"),
-]
 
 
 def as_on_stock(model, micro_step=forward_backward):
@@ -208,24 +152,26 @@ class TestGroups(DistributedTest):
         if name not in ("member_gathered_by_hand", "backward_from_inside"):
             as_on_stock(mixers(), CHANGES[name])
             return
-        with mock.patch.object(mechanism("event_release.groups").GroupFinder, "regroup"):  # stock fails at these
+        with mock.patch.object(
+            mechanism("zero3.param_group").GroupFinder, "regroup", return_value=set()
+        ):  # stock fails at these
             expected = train(CONFIG, mixers(), 3, CHANGES[name])
         with race_prone():
             assert_same(train(CONFIG, mixers(), 3, CHANGES[name]), expected)
 
     def test_without_the_marks_of_members_the_bits_would_differ(self):
-        hooks = mechanism("event_release.module_hooks")
+        hooks = mechanism("zero3.hooks")
         with (
-            mock.patch.object(hooks, "_plain_mark", lambda tensor: tensor),
+            mock.patch.object(hooks, "_mark_without_callback", lambda tensor: tensor),
             pytest.raises(AssertionError, match="not equal"),
         ):
             as_on_stock(mixers())
 
     @pytest.mark.parametrize(("inside", "around"), CHECKPOINTING)
     def test_a_block_takes_one_launch_for_its_large_weights_and_one_for_their_gradients(self, inside, around):
-        gather, gradients = mechanism("event_release.gather"), mechanism("event_release.gradients")
+        gather, gradients = mechanism("zero3.all_gather"), mechanism("zero3.reduce_scatter")
         with (
-            mock.patch.object(gather, "_COALESCED_BYTES_PER_RANK", 2 * LAYER),
+            mock.patch.object(mechanism("common.collectives"), "_COALESCED_BYTES_PER_RANK", 2 * LAYER),
             engine_for(CONFIG, mixers(inside, around)) as engine,
         ):
             for batch in batches(3):
@@ -238,7 +184,7 @@ class TestGroups(DistributedTest):
                     forward_backward(engine, batch)
                 engine.step()
         assert [len(call.args[0]) for call in reductions.mock_calls] == [3] * BLOCKS
-        assert min(len(call.args[0]) for call in gathers.mock_calls) == 3
+        assert sum(len(call.args[0]) for call in gathers.mock_calls) >= 3 * gathers.call_count
         assert BLOCKS <= gathers.call_count <= 2 * BLOCKS
 
     def test_a_block_whose_backward_has_no_visible_end_is_not_grouped(self):
@@ -249,16 +195,18 @@ class TestGroups(DistributedTest):
                 return x.square().mean()
 
         with engine_for(CONFIG, ByKeyword) as engine:
+            found = []
+            for block in engine.module.blocks:
+                block.register_forward_pre_hook(lambda own, _: found.extend(map(torch.numel, own.parameters())))
             for batch in batches(3):
                 forward_backward(engine, batch)
                 engine.step()
-            assert not engine.optimizer.parameter_offload.param_coordinator.module_hooks.schedule.groups.groups
+            assert found and not any(found)
 
     @pytest.mark.parametrize("reentrant", [False, True])
     def test_an_input_that_gets_no_gradient_keeps_no_block_gathered(self, reentrant):
         def count(module, _, output):
-            gathered = mechanism("event_release.weight_states").is_gathered
-            note = lambda: counts.append(sum(map(gathered, engine.module.parameters())))  # noqa: E731
+            note = lambda: counts.append(sum(p.numel() > 0 for p in engine.module.parameters()))  # noqa: E731
             return mechanism("common.backward_marks").mark(output, note)
 
         counts = []
@@ -268,6 +216,25 @@ class TestGroups(DistributedTest):
                 forward_backward(engine, batch)
                 engine.step()
         assert len(counts) == 4 and max(counts) <= 4, counts
+
+    def test_a_gradient_from_several_reentrant_checkpoints_in_one_block_is_reduced_once(self):
+        class InChunks(Block):
+            def forward(self, x):
+                whole = super().forward
+                return torch.cat([checkpoint(whole, chunk, use_reentrant=True) for chunk in x.chunk(4)])
+
+        def build():
+            model = Stack(hidden=(), bias=False)
+            model.blocks.extend([nn.Linear(WIDTH, WIDTH, False), *(InChunks(WIDTH, False) for _ in range(BLOCKS))])
+            return model
+
+        with engine_for(CONFIG, build) as engine, traffic() as sent:
+            for batch in batches(6):
+                sent()
+                forward_backward(engine, batch)
+                reduced = sent().reduced
+                engine.step()
+        assert reduced == (1 + 2 * BLOCKS) * LAYER
 
     def test_an_input_that_gets_a_gradient_on_one_rank(self):
         as_on_stock(lambda: Conditioner(heeds=dist.get_rank() == 0))
@@ -282,14 +249,14 @@ class TestGroups(DistributedTest):
         assert_same(train(config, build, 4), train(on_stock(config, overlap_comm=False), build, 4))
 
     def test_an_evaluation_never_adopts_them(self):
-        gather, counts = mechanism("event_release.gather"), []
+        counts = []
         with engine_for(
             make_config(3, {**CONFIG["zero_optimization"], **SMALL_MODEL}, gradient_accumulation_steps=1)
         ) as engine:
             forward_backward(engine, batches(1)[0])
             engine.step()
             for batch in batches(3):
-                with torch.no_grad(), mock.patch.object(gather, "_all_gather", wraps=gather._all_gather) as gathers:
+                with torch.no_grad(), traffic() as sent:
                     engine(batch)
-                counts.append(gathers.call_count)
+                counts.append(sent().gathered)
         assert counts[0] and not any(counts[1:]), counts

@@ -69,7 +69,7 @@ class TestLateRanks(DistributedTest):
     def test_the_undelayed_result(self, stage, seed):
         zero = {"reduce_bucket_size": 10**5, "stage3_max_reuse_distance": 11 * LAYER}
         config, coin = make_config(stage, zero), random.Random(f"{seed} {dist.get_rank()}")
-        with mock.patch.object(mechanism("event_release.deadlocks"), "_LOOK_SECONDS", 0.01):
+        with mock.patch.object(mechanism("zero3.deadlocks"), "_LOOK_SECONDS", 0.01):
             expected, run = (
                 train(config, {"bias": False}, MICRO_BATCHES // 2, script(seed, stage, delays), expect_fix=True)
                 for delays in (None, coin)

@@ -28,7 +28,7 @@ INPUTS = {
 
 
 def lean(*args):
-    return mechanism("event_release.lean_linear").lean_linear(*args)
+    return mechanism("zero3.linear").lean_linear(*args)
 
 
 def stock(*args):

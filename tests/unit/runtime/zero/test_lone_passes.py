@@ -89,7 +89,6 @@ class TestDeadlock(DistributedTest):
                     engine(batches(1)[0])
             torch.distributed.barrier(scripts_own)
             if not dist.get_rank():  # or the other rank's all-reduce would be paired with the next test's
-                meetings = (
-                    engine.optimizer.parameter_offload.param_coordinator.module_hooks.schedule.convoy.rounds.meetings
-                )
-                meetings.hold(mechanism("event_release.meetings").Word())
+                fields = len(mechanism("zero3.metadata").Status())
+                numbers = torch.zeros(2 * fields, dtype=torch.int64, device=engine.device)
+                dist.all_reduce(numbers, dist.ReduceOp.MAX, engine.module.blocks[0].up.weight.ds_process_group)

@@ -99,8 +99,8 @@ class TestReads(DistributedTest):
         )
 
     def test_shapes_are_stocks_and_gather_nothing(self):
-        states = mechanism("event_release.convoy").Convoy
-        with mock.patch.object(states, "serve_read", side_effect=AssertionError):
+        coordinator = mechanism("zero3.coordinator").Coordinator
+        with mock.patch.object(coordinator, "serve_read", side_effect=AssertionError):
             as_on_stock(zero3(LARGE), MODEL, reading(shapes, first=0))
 
     @pytest.mark.parametrize("ranks", [[0, 1], [1]], ids=["all_ranks", "one_rank"])

@@ -38,7 +38,7 @@ def as_printed_if_uncaught(action):
     with pytest.raises((RuntimeError, IndexError)) as raised:
         action()
     if PATCHED:  # which leaves sys.excepthook alone
-        mechanism("event_release.released_reads").explain(raised.value)
+        mechanism("zero3.released_reads").explain(raised.value)
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         sys.excepthook(raised.type, raised.value, raised.tb)
     return printed.getvalue()
@@ -76,5 +76,5 @@ class TestReleasedReads(DistributedTest):
 )
 def test_other_errors_are_left_alone(error):
     before = error.args
-    mechanism("event_release.released_reads").explain(error)
+    mechanism("zero3.released_reads").explain(error)
     assert error.args == before

@@ -13,6 +13,7 @@ from harness import DistributedTest
 from harness.faults import race_prone, with_room
 from harness.models import WIDTH, Stack
 from harness.subject import mechanism
+from harness.traffic import traffic
 from harness.training import LAYER, assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
 from harness.variants import OFFLOAD
 from torch.utils.checkpoint import checkpoint
@@ -92,20 +93,9 @@ def assert_as_plain_torch(config, route, micro_step=None):
 
 @contextlib.contextmanager
 def calls_counted():
-    """Yields a function that returns the elements reduced and the polls taken since its last call."""
-    wire = mechanism("reduce_ring.wire").Wire
-    with (
-        mock.patch.object(wire, "reduce", autospec=True, side_effect=wire.reduce) as reduce,
-        mock.patch.object(wire, "poll", autospec=True, side_effect=wire.poll) as poll,
-    ):
-
-        def count():
-            counts = sum(call.args[1].nbytes // 4 for call in reduce.mock_calls), poll.call_count
-            reduce.reset_mock()
-            poll.reset_mock()
-            return counts
-
-        yield count
+    """Yields a function that returns the elements reduced and the metadata all-reduces since its last call."""
+    with traffic() as since_last_call:
+        yield lambda: ((sent := since_last_call()).reduced, sent.metadata)
 
 
 class TestRanksThatDiffer(DistributedTest):
@@ -125,7 +115,7 @@ class TestRanksThatDiffer(DistributedTest):
         assert_as_plain_torch(make_config(stage), some_blocks, micro_step)
 
     def test_strays_that_no_other_rank_has_wait_on_the_host_until_the_census(self):
-        with mock.patch.object(mechanism("reduce_ring.sender"), "_STRAY_BYTES", 0):
+        with mock.patch.object(mechanism("zero12.scheduler"), "_UNPLANNED_BYTES", 0):
             assert_as_plain_torch(make_config(2), ROUTES["new_on_one_rank"])
 
 
@@ -150,7 +140,7 @@ class TestRanksThatAgree(DistributedTest):
         with (
             race_prone(),
             with_room(),
-            mock.patch.object(mechanism("reduce_ring.sender"), "_STRAY_BYTES", stray_bytes),
+            mock.patch.object(mechanism("zero12.scheduler"), "_UNPLANNED_BYTES", stray_bytes),
         ):
             run = train(config, Routed, 2, following(route))
         assert_same(run, train(on_stock(config, overlap_comm=False), Routed, 2, following(route)))
@@ -317,7 +307,7 @@ class TestZero1WithOverlapUnset(DistributedTest):
             x = mechanism("common.backward_marks").mark(x.clone().requires_grad_(), lambda: early.append(count()[0]))
             return Stack.forward(model, x)
 
-        memory = mock.patch.object(mechanism("reduce_ring.trial"), "allocated_bytes")
+        memory = mock.patch.object(mechanism("zero12.speculative"), "allocated_bytes")
         config, early, falling = (
             {**CONFIGS["zero1_unset"], "gradient_accumulation_steps": 1},
             [],

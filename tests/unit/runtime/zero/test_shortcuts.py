@@ -37,7 +37,7 @@ class Spectral(torch.nn.Module):
 class TestShortcuts(DistributedTest):
     @pytest.mark.parametrize("stall_ms", [0, 5], ids=["late_gathers", "late_compute"])
     def test_coalesced_gathers_give_the_same_weights(self, stall_ms):
-        real = mechanism("event_release.gather").all_gather_each
+        real = mechanism("zero3.all_gather").all_gather_each
 
         def late(outputs, shards, group):
             stall(5 - stall_ms)
@@ -45,20 +45,20 @@ class TestShortcuts(DistributedTest):
             real(outputs, shards, group)
 
         sizes, config = [], make_config(3, PREFETCH)
-        with mock.patch.object(mechanism("event_release.gather"), "all_gather_each", late):
+        with mock.patch.object(mechanism("zero3.all_gather"), "all_gather_each", late):
             run = train(config, {**WIDE, "forward_stall_ms": stall_ms}, expect_fix=True)
         assert sizes and min(sizes) > 1
         assert_same(run, train(on_stock(config, overlap_comm=False), WIDE))
 
     @pytest.mark.parametrize(("launch_mib", "expected"), [(0, []), (1, [2, 2, 2]), (2, [4, 2])])
     def test_weights_larger_than_a_batch_share_a_launch(self, launch_mib, expected):
-        gathers = mechanism("event_release.gather")
+        gathers = mechanism("zero3.all_gather")
         with (
             engine_for(make_config(3), {"hidden": (4096,) * 3, "bias": False}) as engine,
             mock.patch.object(gathers, "all_gather_each", wraps=gathers.all_gather_each) as launch,
         ):
             weights, stream = list(engine.module.parameters()), get_accelerator().current_stream()
-            started = list(gathers.WeightGatherer(1024, launch_mib * 2**20).start(weights, stream))
+            started = list(gathers.AllGatherer(1024, launch_mib * 2**20).start(weights, stream))
             for weight, tensor, gathered in started:
                 gathered.wait(stream)
                 with deepspeed.zero.GatheredParameters(weight):
@@ -67,21 +67,21 @@ class TestShortcuts(DistributedTest):
         assert [len(call.args[0]) for call in launch.call_args_list] == expected
 
     def test_weights_that_are_cast_keep_to_the_size_of_a_copied_batch(self):
-        gathers = mechanism("event_release.gather")
+        gathers = mechanism("zero3.all_gather")
         config = make_config(3, torch_autocast=AUTOCAST)
         with (
             engine_for(config, {"hidden": (4096,) * 3, "bias": False}) as engine,
             mock.patch.object(gathers, "all_gather", wraps=gathers.all_gather) as launch,
         ):
             weights = list(engine.module.parameters())
-            list(gathers.WeightGatherer(1024, 2**21).start(weights, get_accelerator().current_stream()))
+            list(gathers.AllGatherer(1024, 2**21).start(weights, get_accelerator().current_stream()))
         assert [call.args[0].numel() for call in launch.call_args_list] == [weight.ds_numel for weight in weights]
 
     def test_a_backend_that_cannot_coalesce(self):
         """As the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL puts around it, in torch 2.8 to 2.11."""
         config, refusal = make_config(3, PREFETCH), RuntimeError("Backend nccl does not support it")
         with (
-            mock.patch.multiple(mechanism("event_release.collectives"), _coalesces={}, is_gloo=lambda _: False),
+            mock.patch.multiple(mechanism("common.collectives"), _coalesces={}, is_gloo=lambda _: False),
             mock.patch.object(torch.distributed.ProcessGroup, COALESCED, side_effect=refusal) as launch,
             contextlib.redirect_stdout(io.StringIO()) as log,
         ):
@@ -91,7 +91,7 @@ class TestShortcuts(DistributedTest):
         assert_same(run, train(on_stock(config, overlap_comm=False), WIDE))
 
     def test_running_out_of_memory_is_not_taken_for_a_backend_that_cannot_coalesce(self):
-        collectives, shard = mechanism("event_release.collectives"), torch.ones(1)
+        collectives, shard = mechanism("common.collectives"), torch.ones(1)
         with (
             mock.patch.multiple(collectives, _coalesces={}, is_gloo=lambda _: False),
             mock.patch.object(
@@ -106,7 +106,7 @@ class TestShortcuts(DistributedTest):
     def test_gloo_gets_no_coalesced_gather(self):
         if torch.distributed.get_backend() != "gloo":
             pytest.skip("the backend is not gloo")
-        gathers = mechanism("event_release.gather")
+        gathers = mechanism("zero3.all_gather")
         with (
             mock.patch.object(gathers, "all_gather_each", wraps=gathers.all_gather_each) as shared,
             mock.patch.object(torch.distributed.ProcessGroup, COALESCED) as launch,
@@ -145,7 +145,7 @@ class TestShortcuts(DistributedTest):
         logger = deepspeed.comm.comm.comms_logger
         with (
             mock.patch.multiple(logger, enabled=True, prof_all=True, append=mock.DEFAULT) as patched,
-            mock.patch.object(mechanism("event_release.gather"), "all_gather_each", side_effect=AssertionError),
+            mock.patch.object(mechanism("zero3.all_gather"), "all_gather_each", side_effect=AssertionError),
         ):
             train(make_config(3, PREFETCH), WIDE, expect_fix=True)
         logged = {call.args[0] for call in patched["append"].call_args_list}

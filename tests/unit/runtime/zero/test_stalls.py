@@ -18,7 +18,7 @@ REPORTED = "test_stalls/reported"
 @contextlib.contextmanager
 def reports_of_all_ranks():
     """Yields a list that has them at the end, and a function that waits for one, as a slow rank would for a disk."""
-    watch, store = mechanism("common.stall_watch"), mechanism("common.rank_check").rendezvous_store()
+    watch, store = mechanism("diagnostics.stall_watch"), mechanism("common.rank_check").rendezvous_store()
     reports = []
 
     def be_slow():

@@ -22,7 +22,7 @@ class TestTeardown(DistributedTest):
         assert survivors_after(ENGINES[name], *uses, folder=tmp_path) == set()
 
     def test_fifty_cycles_leave_nothing(self):
-        process, stalls = psutil.Process(), mechanism("common.stall_watch")
+        process, stalls = psutil.Process(), mechanism("diagnostics.stall_watch")
         readings = []
         for cycle in range(58):
             engine = initialize(make_config(cycle % 4), Stack(hidden=(2**13,)))  # 2 MB of weights

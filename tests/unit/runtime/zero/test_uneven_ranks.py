@@ -1,6 +1,5 @@
 """ZeRO-3 makes the same calls on every rank, whichever modules each runs, and trains as plain torch on all batches."""
 
-import contextlib
 import functools
 from unittest import mock
 
@@ -13,6 +12,7 @@ from harness import DistributedTest
 from harness.faults import coalescing, race_prone
 from harness.models import WIDTH, Block
 from harness.subject import mechanism
+from harness.traffic import traffic
 from harness.training import (
     LAYER,
     SMALL_MODEL,
@@ -167,30 +167,9 @@ CORNERS = {
 }
 
 
-def schedule_of(engine):
-    return engine.optimizer.parameter_offload.param_coordinator.module_hooks.schedule
-
-
-@contextlib.contextmanager
-def traffic():
-    """Yields a function that returns the elements gathered and reduced, and the meetings, since its last call."""
-    gather, gradients = mechanism("event_release.gather"), mechanism("event_release.gradients")
-    meetings = mechanism("event_release.meetings").Meetings
-    with (
-        mock.patch.object(gather, "_all_gather", wraps=gather._all_gather) as gathers,
-        mock.patch.object(gradients, "_reduce_scatter", wraps=gradients._reduce_scatter) as reductions,
-        mock.patch.object(meetings, "hold", autospec=True, side_effect=meetings.hold) as held,
-    ):
-
-        def count():
-            gathered = sum(param.ds_numel for call in gathers.mock_calls for param in call.args[0].params)
-            reduced = sum(gradient.numel() for call in reductions.mock_calls for gradient in call.args[0])
-            counts = gathered, reduced, held.call_count
-            for spy in (gathers, reductions, held):
-                spy.reset_mock()
-            return counts
-
-        yield count
+def sizes(sent):
+    """The elements gathered and reduced, and the metadata all-reduces at the boundaries of phases or for requests."""
+    return sent.gathered, sent.reduced, sent.waited_for_later
 
 
 class TestRanksThatRunOtherModules(DistributedTest):
@@ -225,18 +204,18 @@ class TestRanksThatRunOtherModules(DistributedTest):
 
         assert_as_plain_torch(config, route=route)
 
-    def test_a_new_module_is_served_in_rounds_once_and_an_idle_one_retires(self):
+    def test_a_new_module_is_served_on_demand_once_and_an_idle_one_retires(self):
         def step(route):
             engine.module.route = route if dist.get_rank() else [0, 2]
             plain_step(engine, batches(1)[0])
             engine.step()
-            return count()
+            return sizes(sent())
 
         config = {**CONFIGS["no_prefetch"], "gradient_accumulation_steps": 1}
-        with engine_for(config, Routed) as engine, traffic() as count:
+        with engine_for(config, Routed) as engine, traffic() as sent:
             block = 2 * LAYER + 2 * WIDTH
-            *_, (gathered, reduced, meetings) = [step([0, 2]) for _ in range(2)]
-            assert meetings == 5  # as each of two legs opens and closes, and at the optimizer's step
+            *_, (gathered, reduced, exchanges) = [step([0, 2]) for _ in range(2)]
+            assert exchanges == 5  # as each of two phases opens and closes, and at the optimizer's step
             assert step([0, 1, 2])[2] > 5
             with_the_block = [step([0, 1, 2]), *(step([0, 2]) for _ in range(7))]
             assert with_the_block == [(gathered + 2 * block, reduced + block, 5)] * 8
@@ -248,34 +227,39 @@ class TestRanksThatRunOtherModules(DistributedTest):
             engine.module.route = [block]
             plain_step(engine, batches(1)[0])
             engine.step()
-            return count()
+            return sizes(sent())
 
         config = make_config(3, {"stage3_prefetch_bucket_size": 0}, gradient_accumulation_steps=1)
-        with engine_for(config, lambda: Routed((WIDTH,) * 4)) as engine, traffic() as count:
+        with engine_for(config, lambda: Routed((WIDTH,) * 4)) as engine, traffic() as sent:
             first, *_, last = [step(number % 4) for number in range(14)]
             assert last[:2] == first[:2]
-            *_, (gathered, reduced, meetings) = [step(0) for _ in range(6)]
-            assert gathered <= first[0] and (reduced, meetings) == (first[1], 5)
+            *_, (gathered, reduced, exchanges) = [step(0) for _ in range(6)]
+            assert gathered <= first[0] and (reduced, exchanges) == (first[1], 5)
 
     def test_a_part_whose_weights_are_gathered_runs_on_one_rank_alone(self):
-        with engine_for(CONFIG, Routed) as engine, traffic() as count:
+        with engine_for(CONFIG, Routed) as engine, traffic() as sent:
             part = engine.module.blocks[2]
             engine.module.route = [0, 1]
             for batch in batches(4):
                 plain_step(engine, part(batch))
                 engine.step()
             with deepspeed.zero.GatheredParameters(list(part.parameters())):
-                count()
+                sent()
                 if dist.get_rank():
                     torch.autograd.grad(part(batch.requires_grad_()).sum(), batch)
-                assert count() == (0, 0, 0)
+                assert sizes(sent()) == (0, 0, 0)
 
     def test_ranks_find_the_same_groups_in_modules_that_one_has_run(self):
+        """A group's weights are there from the start of its call, and not only from that of their own module."""
         with engine_for(CONFIG, Routed) as engine:
-            engine.module.route = [0, 1] if dist.get_rank() else [0]
+            engine.module.route, found = [0, 1] if dist.get_rank() else [0], []
             for batch in batches(2):
                 plain_step(engine, batch)
-            assert set(schedule_of(engine).groups.groups) == set(engine.module.blocks[:2])
+            engine.module.route = [0, 1]
+            for block in engine.module.blocks[:2]:
+                block.register_forward_pre_hook(lambda own, _: found.append({p.numel() for p in own.parameters()}))
+            plain_step(engine, batch)
+            assert found == [{LAYER, WIDTH}] * 2
 
 
 class TestManyRanksThatRunOtherModules(DistributedTest):
@@ -290,9 +274,9 @@ class TestManyRanksThatRunOtherModules(DistributedTest):
         assert_as_plain_torch(make_config(3, {**GROUPED, "zero_hpz_partition_size": 2}))
 
     def test_each_ranks_value_is_shared_once(self):
-        consensus, rank = mechanism("common.consensus").Consensus(None), dist.get_rank()
-        assert consensus.share([None, [1, 2], "3", [1, 2]][rank]) == ([[1, 2], "3"], False)
-        assert consensus.share([1]) == ([[1]], True)
+        ranks, rank = mechanism("common.rank_sync").RankSync(None), dist.get_rank()
+        assert ranks.share([None, [1, 2], "3", [1, 2]][rank]) == ([[1, 2], "3"], False)
+        assert ranks.share([1]) == ([[1]], True)
 
 
 class TestEightRanksThatRunOtherModules(DistributedTest):
@@ -358,17 +342,16 @@ class TestRanksThatMakeOtherPasses(DistributedTest):
             assert torch.equal(whole_weights(engine.module), before)
 
     def test_ranks_that_have_sent_different_gradients_stop_before_they_update(self):
-        launches = mechanism("event_release.launches")
+        pending = mechanism("zero3.pending").PendingCollectives
+        add = pending.add_reduction
         with engine_for(make_config(3, gradient_accumulation_steps=1), {"bias": False}) as engine:
-            outbox = schedule_of(engine).convoy.rounds.outbox
-            pack = outbox.add_reduction
 
-            def reduce_another(launch):
-                other = engine.module.blocks[0].up.weight
-                pack(launches.Launch(launch.dtype, launch.copied, params=[other]) if dist.get_rank() else launch)
+            def reduce_another(queue, bucket):
+                other = [engine.module.blocks[0].up.weight.ds_id] * len(bucket.ids)
+                add(queue, bucket._replace(ids=other) if dist.get_rank() else bucket)
 
             with (
-                mock.patch.object(outbox, "add_reduction", reduce_another),
+                mock.patch.object(pending, "add_reduction", reduce_another),
                 pytest.raises(RuntimeError, match="gathered or reduced different weights together"),
             ):
                 forward_backward(engine, batches(1)[0])

@@ -11,7 +11,7 @@ from harness.subject import mechanism
 from harness.training import assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
 from torch import nn
 
-walks = mechanism("event_release.walks")
+walks = mechanism("zero3.walks")
 
 
 @pytest.fixture(autouse=True)

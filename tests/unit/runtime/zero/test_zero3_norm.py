@@ -25,10 +25,10 @@ class Operations(TorchDispatchMode):
 
 def norm(engine, norm_type=2, as_stock=False):
     optimizer = engine.optimizer
-    release = optimizer.gradient_release
-    optimizer.gradient_release = None if as_stock else release
+    release = optimizer.reducer
+    optimizer.reducer = None if as_stock else release
     result = optimizer.get_grad_norm_direct(optimizer.averaged_gradients[0], optimizer.fp16_groups[0], norm_type)
-    optimizer.gradient_release = release
+    optimizer.reducer = release
     return result
 
 

@@ -1,0 +1,144 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The one way in which running ranks agree: an all-reduce of a few integers, of which every rank learns the greatest.
+
+Only the check at the start of a job and the search for a deadlock go through the rendezvous store instead. They
+concern ranks that may never join a collective.
+"""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+
+from .c10d import all_gather_objects
+from .streams import Event, Stream, current_stream, record_event, switched_to
+from .wait_clock import Cause, waits_for
+
+
+def digest(value: Hashable) -> int:
+    """A number above 0. Python hashes integers, and tuples and sets of them, alike in every process."""
+    return 1 + hash(value) % 2**61
+
+
+def with_negatives(numbers: Sequence[int]) -> list[int]:
+    """The numbers to send so that the all-reduce finds the least of each as well."""
+    return [*numbers, *(-number for number in numbers)]
+
+
+def least_and_most(greatest: list[int]) -> tuple[list[int], list[int]]:
+    """Reads the result of an all-reduce of ``with_negatives``."""
+    half = len(greatest) // 2
+    return [-number for number in greatest[half:]], greatest[:half]
+
+
+class PendingMax(NamedTuple):
+    """An all-reduce that this rank has launched, and whose result the host reads when it needs it."""
+
+    on_host: torch.Tensor
+    arrived: Event  # None on a CPU, where the launch has waited
+
+    @waits_for(Cause.RANKS)
+    def result(self) -> list[int]:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        return self.on_host.tolist()
+
+
+class PolledMax(NamedTuple):
+    """An all-reduce for which nothing waits until it is read, so that this rank can go on if the others never join."""
+
+    on_device: torch.Tensor
+    stream: Stream
+    work: Any
+
+    def is_done(self) -> bool:
+        """DeepSpeed wraps the work of a call that it takes through the host."""
+        return bool(getattr(self.work, "work", self.work).is_completed())
+
+    def result(self) -> list[int]:
+        with _on(self.stream):
+            self.work.wait()
+            return self.on_device.tolist()
+
+
+class RankSync:
+    """The metadata collectives of one process group. Every rank must make the same calls, in the same order."""
+
+    def __init__(self, group: Any, stream: Stream = None) -> None:
+        """The all-reduces queue behind whatever is on ``stream``, or else on the current one."""
+        self.group = group
+        self._stream = stream
+        self._device = torch.device(get_accelerator().current_device_name())
+        # This keeps a segment of the allocator, so that the next all-reduce finds room on a full device.
+        with _on(stream):
+            self._latest = torch.empty(1, device=self._device)
+
+    @waits_for(Cause.RANKS)
+    def start_max(self, numbers: Sequence[int], dtype: torch.dtype = torch.int64) -> PendingMax:
+        """The stream waits for the other ranks. On a CPU the host does."""
+        with _on(self._stream):
+            on_host = self._upload(numbers, dtype)
+            dist.all_reduce(self._latest, op=dist.ReduceOp.MAX, group=self.group)
+            on_host.copy_(self._latest, non_blocking=True)
+            has_streams = not get_accelerator().is_synchronized_device()
+            return PendingMax(on_host, record_event(current_stream()) if has_streams else None)
+
+    def start_polled_max(self, numbers: Sequence[int]) -> PolledMax:
+        with _on(self._stream):
+            self._upload(numbers, torch.int64)
+            work = dist.all_reduce(self._latest, op=dist.ReduceOp.MAX, group=self.group, async_op=True)
+        return PolledMax(self._latest, self._stream, work)
+
+    def max(self, numbers: Sequence[int], dtype: torch.dtype = torch.int64) -> list[int]:
+        return self.start_max(numbers, dtype).result()
+
+    def min(self, numbers: Sequence[int]) -> list[int]:
+        return [-number for number in self.max([-number for number in numbers])]
+
+    def differs(self, number: int) -> bool:
+        least, most = least_and_most(self.max(with_negatives([number])))
+        return least != most
+
+    def union(self, own: Collection[int]) -> set[int]:
+        """The numbers, from 0 up, that any rank has in ``own``."""
+        (top,) = self.max([max(own, default=-1)])
+        present = [0] * (top + 1)
+        for number in own:
+            present[number] = 1
+        below = self.max(present[:top], torch.uint8) if top > 0 else []
+        return {number for number, found in enumerate([*below, top >= 0]) if found}
+
+    def intersection(self, own: Collection[int]) -> set[int]:
+        anywhere = self.union(own)
+        return anywhere - self.union(anywhere.difference(own))
+
+    def of_each_rank(self, number: int) -> list[int]:
+        """Every rank's ``number``, which must not be negative."""
+        own = dist.get_rank(self.group)
+        return self.max([number * (rank == own) for rank in range(dist.get_world_size(self.group))])
+
+    def share(self, value: Any) -> tuple[list[Any], bool]:
+        """The ranks' values other than None, each once and as JSON gives it back, and whether all had the same."""
+        text = json.dumps(value)
+        if not self.differs(int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")):
+            return [] if value is None else [json.loads(text)], True
+        with _on(self._stream):
+            texts = all_gather_objects(text, self.group)
+        return [json.loads(text) for text in dict.fromkeys(texts) if text != "null"], False
+
+    def _upload(self, numbers: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Puts them in ``_latest`` without making the host wait. Returns the tensor on the host."""
+        on_host = torch.tensor(numbers, dtype=dtype, device="cpu", pin_memory=self._device.type == "cuda")
+        self._latest = on_host.to(self._device, non_blocking=True)
+        return on_host
+
+
+def _on(stream: Stream) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if stream is None else switched_to(stream)
