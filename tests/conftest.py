@@ -20,6 +20,10 @@ def pytest_addoption(parser):
 
 
 def pytest_sessionstart(session):
+    # gloo's reader thread preempts the thread whose lock it then spins on. On few cores that makes a collective take
+    # four times as long. Under this policy, which child processes inherit, a thread that wakes preempts no other.
+    if hasattr(os, "SCHED_BATCH") and not torch.cuda.device_count():
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     session.config.stash[RANKS] = {False: Ranks.launched()} if session.config.getoption("launched") else {}
 
 
@@ -81,8 +85,9 @@ def pytest_pyfunc_call(pyfuncitem):
     if "tmp_path" in arguments:
         arguments["tmp_path"] = str(arguments["tmp_path"])
     job = {"module": item.module.__name__, "class": cls.__name__, "method": item.originalname, "arguments": arguments}
-    job["without_fence"] = os.environ.get("WITHOUT_FENCE")  # set by scripts/dev/mutation_check.py
-    _report(pools[cpu_only].run(world_size, job, cls.timeout))
+    job |= {key: os.environ.get(key.upper()) for key in ("without_fence", "without_agreement")}  # the mutation check's
+    timeout = float(os.environ.get("MUTANT_SECONDS", cls.timeout))
+    _report(pools[cpu_only].run(world_size, job, timeout))
     return True
 
 

@@ -1,7 +1,7 @@
 """Host time per layer of ZeRO-3 and FSDP2, on a CPU, as rank 0 of 8 with emulated peers.
 
 The model is narrow, with the calls of the full one. A CPU has no streams or events, whose calls are left out.
-"unhooked" is the fixes without their hooks inside each block. That is unsafe, and only shows what those cost.
+A system that ends in "-kept" keeps every weight gathered through a step.
 """
 
 import argparse
@@ -15,7 +15,6 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
@@ -25,7 +24,7 @@ from .jobs import JOBS
 from .narrow import SHAPE, narrow_trainer
 from .network import network
 
-SYSTEMS = ("unsharded", "stock", "overlay", "unhooked", "fsdp2")
+SYSTEMS = ("unsharded", "stock", "overlay", "fsdp2", "overlay-kept", "fsdp2-kept")
 _TURNS = 25
 
 
@@ -42,20 +41,11 @@ def micro_batch_of(name: str, system: str) -> Callable[[], float]:
         trainer.step()
         return seconds
 
-    for _ in range(4):
+    for _ in range(max(4, 3 * JOBS[name].accumulation)):  # a memory budget is filled in the third step
         micro_batch()
-    if system == "unhooked":
-        _unhook_inside_blocks(trainer.forward)
     gc.collect()
     gc.freeze()
     return micro_batch
-
-
-def _unhook_inside_blocks(engine: Any) -> None:
-    for block in engine.module.model.layers:
-        for module in list(block.modules())[1:]:
-            module._forward_pre_hooks.clear()
-            module._forward_hooks.clear()
 
 
 def run_one(name: str, system: str) -> tuple[float, int]:
@@ -72,7 +62,7 @@ def measure(name: str, systems: list[str]) -> list[str]:
         processes = {system: stack.enter_context(ProcessPoolExecutor(1, fork)) for system in systems}
         turns = [[processes[s].submit(run_one, name, s).result() for s in systems] for _ in range(_TURNS)]
     return [
-        f"{name:<5}{system:<11}{statistics.median(ms for ms, _ in own):14.2f}{min(count for _, count in own):13}"
+        f"{name:<5}{system:<14}{statistics.median(ms for ms, _ in own):14.2f}{min(count for _, count in own):13}"
         for system, own in zip(systems, zip(*turns, strict=True), strict=True)
     ]
 
@@ -84,7 +74,7 @@ def main() -> None:
     args = parser.parse_args()
     rows = [row for name in args.jobs for row in measure(name, args.systems)]
     print(f"\nCPU, torch {torch.__version__}, rank 0 of 8 with emulated peers. Median of {_TURNS} micro-batches.")
-    print(f"{'job':<5}{'system':<11}{'ms per layer':>14}{'collectives':>13}", *rows, sep="\n")
+    print(f"{'job':<5}{'system':<14}{'ms per layer':>14}{'collectives':>13}", *rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -39,10 +39,10 @@ def narrow_trainer(job: Job, system: str) -> Trainer:
     model = build_model(job, SHAPE, "cpu")
     if system == "unsharded":
         return Trainer(model, torch.Tensor.backward, model.zero_grad)
-    if system == "fsdp2":
-        return with_fsdp2(job, model, "cpu")
+    if system.startswith("fsdp2"):
+        return with_fsdp2(job, model, "cpu", kept=system == "fsdp2-kept")
     importlib.import_module("deepspeed")  # before the fixes, which it imports
     for file, constant in _BYTE_CONSTANTS.items():
         constants = vars(importlib.import_module(f"deepspeed_overlay.fixes.{file}"))
         constants[constant] = job.dtype.itemsize // 2 * constants[constant] // NARROWER**2
-    return with_deepspeed(job, model, {})
+    return with_deepspeed(job, model, {"memory_budget": "100%"} if system == "overlay-kept" else {})

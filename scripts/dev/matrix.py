@@ -36,7 +36,7 @@ TESTS = [
     *(f"tests/simulated/test_races.py::TestVariants::test_no_race[{name}]" for name in _VARIANTS.split()),
     "tests/simulated/test_memory.py::TestZero3::test_ten_times_the_layers_gather_no_more[plain]",
     "tests/simulated/test_memory.py::TestZero3::test_a_secondary_shard_holds_no_graph",
-    "tests/simulated/test_memory.py::TestRing::test_peak_is_at_most_the_budget_above_stock",
+    "tests/simulated/test_memory.py::TestZero12::test_peak_is_at_most_the_budget_above_stock",
     "tests/ownership/test_ownership.py::TestFreed::test_a_model_that_stores_its_loss",
     "tests/ownership/test_ownership.py::TestKept::test_a_model_with_quantized_weights_can_be_moved",
     "tests/unit/runtime/zero/test_teardown.py::TestTeardown::test_after_taking_state_in_every_way",

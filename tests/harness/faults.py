@@ -52,7 +52,7 @@ def small_chunks():
 
 
 def with_room():
-    """The tests' models leave none under their peak, and ZeRO-1 sends on trial only where there is some."""
+    """The tests' models leave none under their peak, and ZeRO-1 reduces speculatively only where there is some."""
     return mock.patch.object(mechanism("zero12.speculative"), "allocated_bytes", lambda: (0, 2**40))
 
 

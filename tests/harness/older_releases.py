@@ -14,7 +14,7 @@ RELEASE = Version(Version(deepspeed.__version__).base_version)
 SKIPS = [
     ("", "0.20.3", r"fp8_training", "stock lacks this feature"),
     ("", "0.19.9", r"away_from_forward|comes_and_goes", "stock doesn't tell which sums have begun, so they stay"),
-    ("", "0.19.7", r"(offload_fp32_sums|fp16_with_fp32_sums)-1", "the ring stands down for ZeRO-1 with fp32 sums"),
+    ("", "0.19.7", r"(offload_fp32_sums|fp16_with_fp32_sums)-1", "the fix stands down for ZeRO-1 with fp32 sums"),
     ("", "0.19.6", r"refused_as_on_stock\[collective", "the backward is refused with another error"),
     ("", "0.19.3", r"\[backward_outside_the_module", "stock's linear function can't gather in backward"),
     ("", "0.19.3", r"first_scheduled_between", "stock's linear function can't gather in backward"),
@@ -28,7 +28,12 @@ SKIPS = [
     ("", "0.18.2", r"torch_style_backward|any_pairing|test_two_forwards|scripts\[loss_b", "stock lacks this feature"),
     ("", "0.18.2", r"(stock_leaks|only_the_weights)\[stage0", "stock hooks no output, and so doesn't leak here"),
     ("0.17.6", "0.18.2", r"stock_waits_at_every_launch", "stock waits at other places"),
-    ("", "0.17.5", r"the_tail_runs|a_long_tail|oversized_gradients_count", "every backward shows its running sum"),
+    (
+        "",
+        "0.17.5",
+        r"last_reductions_run|reductions_go_on|gradients_count",
+        "every backward shows its gradients",
+    ),
     ("", "0.17.3", r"test_same_bits", "stock's linear function fails on a frozen weight with a bias that trains"),
     ("", "0.17.1", r"interrupt_forward-3", "stock can't go on after an interrupted forward"),
     ("", "0.17.1", r"are_cast_keep", "stock lacks this feature"),

@@ -20,6 +20,7 @@ from deepspeed.accelerator import get_accelerator
 
 from deepspeed_overlay.compare.shared_card import card_environment
 
+from .disagreement import without_agreement
 from .mutants import without_statement
 from .older_releases import adapt_to_the_cpu, is_at_most
 
@@ -44,7 +45,8 @@ def serve(generation, rank, local_rank, world_size):
     gc.freeze()  # keeps the collections between tests quick
     for number in itertools.count(1):
         job = json.loads(store.get(f"{number}/job"))
-        faulthandler.dump_traceback_later(job["timeout"] * 0.9)
+        if not job["without_agreement"]:  # which is expected to hang
+            faulthandler.dump_traceback_later(job["timeout"] * 0.9)
         outcome = _run(job)
         faulthandler.cancel_dump_traceback_later()
         store.set(f"{number}/outcome/{rank}", json.dumps(outcome))
@@ -84,7 +86,11 @@ def _run(job):
     try:
         test = getattr(importlib.import_module(job["module"]), job["class"])()
         arguments = {name: Path(value) if name == "tmp_path" else value for name, value in job["arguments"].items()}
-        with contextlib.redirect_stdout(output), without_statement(job.get("without_fence")):
+        with (
+            contextlib.redirect_stdout(output),
+            without_statement(job["without_fence"]),
+            without_agreement(job["without_agreement"]),
+        ):
             getattr(test, job["method"])(**arguments)
     except pytest.skip.Exception as skip:
         return ["skipped", skip.msg]

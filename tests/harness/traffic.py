@@ -39,7 +39,7 @@ def traffic():
         latest[0].reductions.append([source.numel() for source in sources])
 
     def all_reduce(tensor, op=None, group=None, async_op=False):
-        if tensor.dtype == torch.int64:
+        if not tensor.is_floating_point():
             latest[0].metadata += 1
             latest[0].waited_for_later += async_op
         elif tensor.numel() > 1:  # else it is a norm, or a verdict on overflow

@@ -169,7 +169,7 @@ class TestZero3(DistributedTest):
             assert torch.equal(kept[0], expected)
 
 
-class TestRing(DistributedTest):
+class TestZero12(DistributedTest):
     device = "cpu"
 
     def test_lora_gets_no_buffer_larger_than_its_gradients(self):
@@ -192,7 +192,7 @@ class TestRing(DistributedTest):
         config = make_config(2, zero, gradient_accumulation_steps=accumulation)
         with mock.patch.multiple(mechanism("zero12.setup"), _BUCKET_BYTES=WEIGHT_BYTES, BATCH_BYTES_PER_RANK=0):
             ours, stocks = peak(config, "late"), peak(on_stock(config), "early")  # where stock needs least
-        assert ours <= stocks + 1000, (ours, stocks)  # the census has two numbers for each weight
+        assert ours <= stocks + 1000, (ours, stocks)  # the used-parameter map has two numbers for each weight
 
     def test_peak_is_at_most_the_budget_above_stock(self):
         budget = 4 * WEIGHT_BYTES

@@ -90,7 +90,8 @@ class TestDial(DistributedTest):
             assert steady(1000)[1] == steady("auto")[1]
         assert sum("memory_budget" in call.args[0] for call in warning.mock_calls) == (dist.get_rank() == 0)
 
-    def test_the_ranks_go_by_the_one_with_least_room_and_give_back_after_a_longer_batch(self):
+    def test_the_rank_with_least_room_decides(self):
+        """And a longer batch makes all ranks give memory back."""
         budget = steady("auto")[0] + MODEL_BYTES
         with job(budget) as (_, step, _):
             _, before = step()

@@ -61,33 +61,33 @@ def reductions_in_flight(operations):
     return counts
 
 
-def ring(stage, slots, bucket=ONE_BLOCK):
+def budgeted(stage, slots, bucket=ONE_BLOCK):
     return make_config(stage, bucket, {"reduce_budget": slots * SLOT_BYTES}, gradient_accumulation_steps=1)
 
 
-class TestRing(DistributedTest):
+class TestZero12(DistributedTest):
     device = "cpu"
 
     @pytest.mark.parametrize("stage", [1, 2])
     def test_backward_waits_for_nothing_within_the_budget(self, stage):
-        assert reductions_in_flight(traced_micro_batch(ring(stage, BLOCKS))[0]) == list(range(BLOCKS))
+        assert reductions_in_flight(traced_micro_batch(budgeted(stage, BLOCKS))[0]) == list(range(BLOCKS))
 
     def test_stock_waits_at_every_launch(self):
-        assert max(reductions_in_flight(traced_micro_batch(on_stock(ring(2, BLOCKS)))[0])) == 1
+        assert max(reductions_in_flight(traced_micro_batch(on_stock(budgeted(2, BLOCKS)))[0])) == 1
 
     @pytest.mark.parametrize(("slots", "most"), [(0, 1), (2, 2), (3, 3), (5, 5)])
     def test_spent_budget_waits_for_the_oldest_only(self, slots, most):
-        counts = reductions_in_flight(traced_micro_batch(ring(2, slots))[0])
+        counts = reductions_in_flight(traced_micro_batch(budgeted(2, slots))[0])
         assert counts == [min(block, most) for block in range(BLOCKS)]
 
     def test_oversized_gradients_count(self):
-        config = {**ring(2, 3, {"reduce_bucket_size": LAYER // 2}), "gradient_accumulation_steps": 2}
+        config = {**budgeted(2, 3, {"reduce_bucket_size": LAYER // 2}), "gradient_accumulation_steps": 2}
         counts = reductions_in_flight(traced_micro_batch(config, warm_up=3)[0])  # an owner keeps those of the first
         assert max(counts) == 6, counts  # two weights to a block
 
     @pytest.mark.parametrize("bucket", [LAYER, LAYER // 2], ids=["slots", "oversized"])
     def test_fits_where_stock_fits(self, bucket):
-        config = ring(2, 100, {"reduce_bucket_size": bucket})
+        config = budgeted(2, 100, {"reduce_bucket_size": bucket})
 
         def capped(engine, batch):
             before = device.memory_allocated()
@@ -140,19 +140,19 @@ class TestPaths(DistributedTest):
         assert not any(map(last.waits_for, reductions))
         assert syncs == []
 
-    def test_the_tail_runs_under_the_next_forward(self):
+    def test_the_last_reductions_run_under_the_next_forward(self):
         config = {**make_config(2), "timers": {"throughput": {"enabled": True}}}
         with simulate() as device, engine_for(config) as engine:
             for batch in batches(7):  # the timer starts to synchronize in the third step
                 forward_backward(engine, batch)
                 engine.step()
-            tail = [operation for operation in device.timeline.operations if is_reduction(operation)][-1]
+            deferred = [operation for operation in device.timeline.operations if is_reduction(operation)][-1]
             engine(batch)
             blocks = [operation for operation in device.timeline.operations if operation.name == "tanh"]
-            assert not blocks[-2].waits_for(tail)
+            assert not blocks[-2].waits_for(deferred)
 
     @pytest.mark.parametrize("name", ["plain", "optimizer_offload", "fp32_accumulation"])
-    def test_the_recorder_tells_the_forecast_whether_there_is_a_tail(self, name):
+    def test_the_recorder_tells_the_forecast_whether_reductions_are_deferred(self, name):
         with simulate() as device, engine_for(*variant(FIXED, name, 2)) as engine:
             for batch in batches(3, engine.get_data_types()[0]):
                 forward_backward(engine, batch)
@@ -162,21 +162,21 @@ class TestPaths(DistributedTest):
             assert device.timeline.operations[-1].waits_for(last) == facts_of(engine, 0)["each_backward_waits"]
 
     @pytest.mark.parametrize("checkpointing", [None, "non_reentrant"])
-    def test_a_long_tail_goes_on_until_the_activations_need_its_memory(self, checkpointing):
+    def test_deferred_reductions_go_on_until_the_activations_need_their_memory(self, checkpointing):
         def two_micro_batches(call):
             with simulate() as device, engine_for(make_config(2, ONE_BLOCK), model) as engine:
                 batch = torch.ones(128, WIDTH)
                 for _ in range(3):
                     engine.backward(call(engine)(batch))
                     engine.step()
-                tail = [operation for operation in device.timeline.operations if is_reduction(operation)]
+                deferred = [operation for operation in device.timeline.operations if is_reduction(operation)]
                 first = len(device.timeline.operations)
                 device.reset_peak_memory_stats()
                 call(engine)(batch)
                 assert not any(module._forward_pre_hooks for module in engine.module.blocks)
             blocks = [operation for operation in device.timeline.operations[first:] if operation.name == "tanh"]
             return [
-                sum(not block.waits_for(earlier) for earlier in tail) for block in blocks
+                sum(not block.waits_for(earlier) for earlier in deferred) for block in blocks
             ], device.memory.peak_bytes
 
         model = {**DEEP, "checkpointing": checkpointing}
@@ -188,11 +188,11 @@ class TestPaths(DistributedTest):
         assert peak <= unwatched_peak
 
     def test_an_oversized_gradient_leaves_at_once(self):
-        operations, _ = traced_micro_batch(ring(2, 100, {"reduce_bucket_size": LAYER // 2}))
+        operations, _ = traced_micro_batch(budgeted(2, 100, {"reduce_bucket_size": LAYER // 2}))
         assert reductions_in_flight(operations)[0] == 1  # the last layer's, before the next gradient exists
 
     def test_a_large_gradient_is_copied_once(self):
-        operations, _ = traced_micro_batch(ring(2, 100, {"reduce_bucket_size": LAYER}))
+        operations, _ = traced_micro_batch(budgeted(2, 100, {"reduce_bucket_size": LAYER}))
         ours = [operation.name for operation in operations if "zero12" in operation.source]
         assert ours.count("div") == 2 * BLOCKS and not {"cat", "clone"} & set(ours)
 
@@ -279,9 +279,9 @@ class TestExpertParallelism(DistributedTest):
             engine.step()
             first = len(device.timeline.operations)
             engine(batches(1)[0])
-        tail = [operation for operation in device.timeline.operations[:first] if is_reduction(operation)][-1]
+        deferred = [operation for operation in device.timeline.operations[:first] if is_reduction(operation)][-1]
         exchanges = [operation for operation in device.timeline.operations[first:] if "all_to_all" in operation.name]
-        assert exchanges[0].waits_for(tail)
+        assert exchanges[0].waits_for(deferred)
 
 
 class TestZero3(DistributedTest):

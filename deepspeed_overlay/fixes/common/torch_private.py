@@ -107,11 +107,52 @@ def count_views(tensor: torch.Tensor) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 2  # it, and ``storage``
 
 
-def forbid_access(tensor: torch.Tensor, message: str) -> bool:
-    """Frees its storage, and has any kernel that reads it raise ``message``. Returns False on a build with no CUDA."""
+_SPARE_KEY = "DeferredInit"
+_READ_NO_DATA = "_has_compatible_shallow_copy_type expand expand_as new_empty new_full new_ones new_zeros view view_as"
+
+
+def unreadable_tensor(dtype: torch.dtype, device: torch.device, message: str) -> torch.Tensor:
+    """A tensor for which any kernel raises ``message``, also once it is another tensor's ``data``.
+
+    A build of torch with CUDA can mark a storage so. On other builds the tensor gets a dispatch key that torch
+    reserves for libraries and has no kernels for.
+    """
+    tensor = torch.empty(1, dtype=dtype, device=device)
     if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
         forbid(tensor.untyped_storage()._cdata, message)
-    return forbid is not None
+        return tensor
+    keys, _ = _keys_that_raise(message)
+    with torch._C._DisableTorchDispatch():
+        tensor.data = _NoData._make_wrapper_subclass(
+            _NoData, (0,), dtype=dtype, device=device, _extra_dispatch_keys=keys
+        )
+    return tensor
+
+
+class _NoData(torch.Tensor):
+    """A tensor without memory, which is the only kind that can be made with a dispatch key of our choice."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any) -> Any:  # type: ignore[override]
+        return NotImplemented
+
+
+@functools.cache
+def _keys_that_raise(message: str) -> tuple[Any, object]:
+    """Also returns the libraries, since their kernels stay registered only while they live."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise RuntimeError(message)
+
+    key: Any = torch._C._parse_dispatch_key(_SPARE_KEY)
+    every_operator, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    if not torch._C._dispatch_has_backend_fallback(key):
+        every_operator.fallback(refuse, _SPARE_KEY)
+        for name in _READ_NO_DATA.split():
+            aten.impl(name, torch.library.fallthrough_kernel, _SPARE_KEY)
+    return torch._C.DispatchKeySet(key), (every_operator, aten)
 
 
 def has_views(tensor: torch.Tensor) -> bool:

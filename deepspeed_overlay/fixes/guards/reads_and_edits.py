@@ -9,7 +9,7 @@ Note [Reads and edits]
     Stock leaves the last layers gathered from their forward until their backward. A script can read them in that time,
     and backward sees what forward has written to them, as a pruning mask does. We release those weights, so a read
     gathers the weight again before it runs, and a copy that was edited is not released. A reader that
-    ignores the weight's class, as TorchScript does, finds a storage that raises an error.
+    ignores the weight's class, as TorchScript does, gets an error.
 """
 
 import functools
@@ -83,8 +83,7 @@ def stop_watching_reads(param: Any) -> None:
 @functools.cache
 def _unreadable(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     with torch.inference_mode(False):
-        tensor = torch.empty(1, dtype=dtype, device=device)
-    return tensor if torch_private.forbid_access(tensor, _UNSEEN_READ) else no_data(dtype, device)
+        return torch_private.unreadable_tensor(dtype, device, _UNSEEN_READ)
 
 
 class ReadWatch:

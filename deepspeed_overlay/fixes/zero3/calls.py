@@ -125,7 +125,7 @@ class BackwardCalls:
             self.open[call] = None
             self._phases.fetch(call.params, call.id, Kind.BACKWARD)
             if call.group is not None:
-                self._inner_hooks.suspend(call.group, call.id, graph_may_escape=False)
+                self._inner_hooks.suspend(call.group, call.id, backward_may_bypass_root=False)
 
     def input_reached(self, call: Call) -> None:
         with self._lock:

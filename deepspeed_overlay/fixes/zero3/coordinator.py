@@ -56,10 +56,10 @@ class _ModelCollectives:
 
     def __init__(self) -> None:
         self.are_made = False  # in any phase so far
-        self.follow_the_last_gather = False  # of a forward
+        self.follow_the_last_gather = False  # whether a forward has made one after its last all-gather
         self.count_after_request: int | None = None  # of all collectives, at this phase's latest request
 
-    def look(self) -> bool:
+    def note_since_request(self) -> bool:
         """Returns whether the model has begun one since that request."""
         has_begun = self.count_after_request is not None and self.count_after_request != count_collectives()
         self.are_made |= has_begun
@@ -67,7 +67,16 @@ class _ModelCollectives:
 
 
 class Coordinator:
-    """The phases of one engine, as the ranks open and close them together. It follows the plan, and serves misses."""
+    """The phases of one engine, as the ranks open and close them together. It follows the plan, and serves misses.
+
+    A phase goes through these states:
+
+    - Agreed, after ``agree_on_phase``. ``_plan`` is set, unless only some ranks are in the phase.
+    - Open, after ``start``. ``_unclosed`` and the position's ``phase`` are set. The position has a ``cursor`` for as
+      long as this rank follows the plan, and none while it fetches on demand.
+    - Failed, after ``abandon``. Only ``_unclosed`` is still set.
+    - Closed, after ``close``. The cursor stays, since it tells which weights the next phase will reuse.
+    """
 
     def __init__(
         self,
@@ -97,7 +106,7 @@ class Coordinator:
         self._resident = ResidentSet()  # on this rank, as the phase was agreed on
         self._unclosed: int | None = None  # the phase, until it is closed, even if it has raised
         self._trace = Trace()
-        self._hooks_were_on = False
+        self._script_had_hooks = False  # on gradients, as the phase opened
         self._unplanned_bytes = 0  # of gradients
 
     @property
@@ -107,14 +116,17 @@ class Coordinator:
 
     @property
     def may_reduce_anywhere(self) -> bool:
-        """Whether a bucket keeps its place among all collectives, wherever in a module this rank launches it."""
+        """Whether launching a bucket in the middle of a module leaves the collectives in one order on all ranks."""
         return self._position.is_on_plan and not self._model_collectives.are_made
 
     def begin_pass(self) -> None:
         self._begins_pass = True
 
     def agree_on_phase(self, status: Status) -> StatusRange | None:
-        """Waits for all ranks to open a phase, as ``OnDemand.open_phase`` does. ``start`` follows, but not a step."""
+        """Waits for all ranks to open a phase, as ``OnDemand.open_phase`` does.
+
+        Call ``start`` next, unless the phase is the optimizer's step.
+        """
         self.close()
         position = self._position
         self._resident = ResidentSet.of_this_rank(self._params, self._states)
@@ -149,7 +161,7 @@ class Coordinator:
         self._policy.begin_phase()
         position.phase = self._unclosed = phase
         self._trace, self._unplanned_bytes, self._model_collectives.count_after_request = Trace(), 0, None
-        self._hooks_were_on = self._gradients is not None and self._gradients.hooks.may_look
+        self._script_had_hooks = self._gradients is not None and self._gradients.hooks.may_look
         if self._plan is None or agreed is None:  # Note [Calls without a phase]
             position.required = self._kept_for_backward().union(params.gathered_ids())
             return
@@ -183,7 +195,8 @@ class Coordinator:
         """These gradients have become ready. Launches the buckets that they complete."""
         gradients, cursor = self._gradients, self._position.cursor
         assert gradients is not None
-        if self._hooks_were_on == gradients.hooks.may_look:  # else this phase is like no other, and teaches nothing
+        # Hooks that the script adds in the middle of a phase change when gradients are ready, for this phase only.
+        if self._script_had_hooks == gradients.hooks.may_look:
             self._trace.add_gradients(ids)
         for ds_id in ids:
             if cursor is not None and not cursor.has_buckets_for(ds_id, gradients.count_ready(ds_id)):
@@ -219,7 +232,10 @@ class Coordinator:
         self._pending.forget_secondary_shards()
 
     def abandon(self) -> None:
-        """The phase has raised. This rank may be alone in going on, so it closes the phase only to open another."""
+        """Marks the open phase, if there is one, as failed. That makes no collective, since this rank may be alone.
+
+        The all-reduce that closes the phase is made when this rank opens the next one.
+        """
         self._position.phase = None
         if self._gradients is not None:
             self._gradients.abandon()
@@ -242,7 +258,7 @@ class Coordinator:
             return
         position = self._position
         has_raised, position.phase, self._unclosed = position.phase is None, phase, None
-        if not has_raised and self._model_collectives.look():
+        if not has_raised and self._model_collectives.note_since_request():
             self._model_collectives.follow_the_last_gather |= phase == Phase.FORWARD
         try:
             least, most = self._on_demand.close_phase(self._finish_plan(phase, has_raised))
@@ -255,7 +271,7 @@ class Coordinator:
                 position.phase, position.is_on_plan, self._pending.secondary = None, False, ()
         if has_raised:
             self._states.discard_prefetched()
-        # A rank that didn't wait for the result joins what follows only if the ranks have different weights gathered.
+        # If only some ranks have raised, nothing is learned, unless their gathered weights differ and must be evened.
         if self._plan is not None and (least.has_raised == most.has_raised or least.resident != most.resident):
             self._learn(self._plan, least, most)
 
@@ -299,7 +315,7 @@ class Coordinator:
 
     def _request(self, weights: Sequence[int] = (), gradients: Sequence[int] = (), reads: Sequence[int] = ()) -> None:
         assert self._position.phase is not None
-        self._model_collectives.look()
+        self._model_collectives.note_since_request()
         self._on_demand.request(Status(self._position.phase, is_working=1), weights, gradients, reads)
         self._model_collectives.count_after_request = count_collectives()
 

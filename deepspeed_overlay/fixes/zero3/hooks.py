@@ -181,7 +181,7 @@ class ModuleHooks:
         if call.params:
             self.phases.fetch(call.params, call.id, Kind.RECOMPUTE if call.is_recomputed else Kind.FORWARD)
         if call.group is not None:
-            self._inner_hooks.suspend(call.group, call.id, graph_may_escape=_graph_keeps_what_it_saves())
+            self._inner_hooks.suspend(call.group, call.id, backward_may_bypass_root=_graph_keeps_what_it_saves())
         return mark_inputs(args, call.mark_input)
 
     def _is_recomputed_for(self, root: Call) -> bool:

@@ -9,8 +9,9 @@ Note [No hooks inside a group]
     gradients, and so the last bit of the weights. On two ranks we promise stock's bits, and keep the members' hooks
     and nodes. On more ranks the sums have plain torch's order.
 
-    As under FSDP2, a stream that the block first uses after its group was found must wait for the root's stream, and
-    be waited for before the root returns. A stream that takes the block's activations does both anyway.
+    As under FSDP2, a side stream that a block first uses after it was grouped is not synchronized by us. It must wait
+    for the root's stream, and be joined before the root returns. A stream that takes the block's activations does
+    both.
 
     The hooks are off only during the root's forward and its backward, in which checkpointing may call the members
     again. So a member that is called on its own is served as ever. They come back at once if the script has DeepSpeed
@@ -109,14 +110,14 @@ class InnerHooks:
         self._handles[id(module)] = module, before, after
         self._by_group.clear()
 
-    def suspend(self, group: ParamGroup, call_id: int, graph_may_escape: bool) -> None:
-        """For ``graph_may_escape``, see Note [Backward from inside a group]."""
+    def suspend(self, group: ParamGroup, call_id: int, backward_may_bypass_root: bool) -> None:
+        """If ``backward_may_bypass_root``, some members keep their hooks. See Note [Backward from inside a group]."""
         if self.keeps_stock_bits or torch_private.compiler_in_use():  # compiled code keeps the hooks that it has seen
             return
         if group not in self._by_group:
             self._by_group[group] = self._find_hooks(group)
         of_all, of_linear_layers = self._by_group[group]
-        self._suspended[call_id] = (of_linear_layers if graph_may_escape else of_all).take_off()
+        self._suspended[call_id] = (of_linear_layers if backward_may_bypass_root else of_all).take_off()
 
     def resume(self, call_id: int) -> None:
         if call_id in self._suspended:

@@ -174,8 +174,6 @@ class Communicating(Stack):
 
 
 class TestReadsThatIgnoreTheClass(DistributedTest):
-    device = "cuda"
-
     @pytest.mark.filterwarnings("ignore:To copy construct")
     def test_they_raise_and_the_advised_cure_gathers(self):
         with engine_for(zero3(LARGE), MODEL) as engine:

@@ -8,13 +8,13 @@ from unittest import mock
 import deepspeed.comm as dist
 import pytest
 import torch
-from deepspeed.accelerator import get_accelerator
 from harness import DistributedTest
 from harness.faults import race_prone, with_room
 from harness.models import WIDTH, Stack
 from harness.subject import mechanism
 from harness.traffic import traffic
 from harness.training import LAYER, assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
+from harness.uneven import in_plain_torch
 from harness.variants import OFFLOAD
 from torch.utils.checkpoint import checkpoint
 
@@ -29,6 +29,9 @@ class Routed(Stack):
 
     def __init__(self):
         super().__init__((WIDTH, WIDTH, 7, 3 * WIDTH, WIDTH))
+
+    def follow(self, route, _coin):
+        self.route = route
 
     def forward(self, x):
         x = x.clone().requires_grad_()  # so that there is a backward even with no block
@@ -67,27 +70,10 @@ def following(route, rank=None):
     return micro_step
 
 
-def plain_torch(route, steps, accumulation):
-    """On all ranks' batches. As under ZeRO, a weight that nobody used has a gradient of zeros."""
-    torch.manual_seed(0)
-    model, ranks = Routed().to(get_accelerator().current_device_name()), dist.get_world_size()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
-    data = [batches(steps * accumulation, rank=rank) for rank in range(ranks)]
-    for step in range(steps):
-        for param in model.parameters():
-            param.grad = torch.zeros_like(param)
-        for micro_batch in range(step * accumulation, (step + 1) * accumulation):
-            for rank in range(ranks):
-                model.route = route(rank, micro_batch)
-                (model(data[rank][micro_batch]) / ranks / accumulation).backward()
-        optimizer.step()
-    return torch.cat([param.detach().reshape(-1) for param in model.parameters()]).cpu()
-
-
 def assert_as_plain_torch(config, route, micro_step=None):
     with race_prone(), with_room():
         run = train({**config, "gradient_clipping": 0}, Routed, 3, micro_step or following(route), expect_fix=True)
-    expected = plain_torch(route, 3, config["gradient_accumulation_steps"])
+    expected = in_plain_torch(config, Routed, route, 3 * config["gradient_accumulation_steps"])
     torch.testing.assert_close(run.weights, expected, rtol=1e-4, atol=1e-6)
 
 
@@ -114,7 +100,7 @@ class TestRanksThatDiffer(DistributedTest):
 
         assert_as_plain_torch(make_config(stage), some_blocks, micro_step)
 
-    def test_strays_that_no_other_rank_has_wait_on_the_host_until_the_census(self):
+    def test_unplanned_gradients_that_no_other_rank_has_wait_on_the_host_until_backward_ends(self):
         with mock.patch.object(mechanism("zero12.scheduler"), "_UNPLANNED_BYTES", 0):
             assert_as_plain_torch(make_config(2), ROUTES["new_on_one_rank"])
 
@@ -130,9 +116,9 @@ class TestManyRanksThatDiffer(DistributedTest):
 class TestRanksThatAgree(DistributedTest):
     world_size = 2
 
-    @pytest.mark.parametrize("stray_bytes", [0, 2**30], ids=["on_the_host", "on_the_device"])
+    @pytest.mark.parametrize("unplanned_bytes", [0, 2**30], ids=["on_the_host", "on_the_device"])
     @pytest.mark.parametrize("config", ["zero2", "zero2_no_overlap", "zero2_offload", "zero1_unset"])
-    def test_an_order_that_keeps_changing_gives_stocks_bits(self, config, stray_bytes):
+    def test_an_order_that_keeps_changing_gives_stocks_bits(self, config, unplanned_bytes):
         def route(_, micro_batch):
             return random.Random(micro_batch).sample(EVERY_BLOCK, BLOCKS)
 
@@ -140,7 +126,7 @@ class TestRanksThatAgree(DistributedTest):
         with (
             race_prone(),
             with_room(),
-            mock.patch.object(mechanism("zero12.scheduler"), "_UNPLANNED_BYTES", stray_bytes),
+            mock.patch.object(mechanism("zero12.scheduler"), "_UNPLANNED_BYTES", unplanned_bytes),
         ):
             run = train(config, Routed, 2, following(route))
         assert_same(run, train(on_stock(config, overlap_comm=False), Routed, 2, following(route)))
@@ -156,7 +142,7 @@ class TestRanksThatAgree(DistributedTest):
         with calls_counted() as count, engine_for(config, Routed) as engine:
             block = 2 * LAYER + 2 * WIDTH
             assert backward([0, 1])[0] == 2 * block
-            assert backward([0, 1]) == (2 * block, 2)  # one for hooks, and the census
+            assert backward([0, 1]) == (2 * block, 2)  # one for hooks, and the used-parameter map
             assert [backward([0, 1, 4]) for _ in range(2)] == [(3 * block, 2)] * 2
             assert [backward([0])[0] for _ in range(9)] == [3 * block] * 8 + [block]
 

@@ -122,11 +122,11 @@ class TestShortcuts(DistributedTest):
 
     @pytest.mark.parametrize("frozen", [[], [1]], ids=["whole_batches", "mixed_batches"])
     def test_sums_take_a_batch_at_a_time(self, frozen):
-        """With a block frozen in each step's first micro-batch, the second begins some sums and adds to others."""
+        """With a bias frozen in each step's first micro-batch, the second begins some sums and adds to others."""
 
         def micro_step(engine, batch):
             for index in frozen:
-                engine.module.blocks[index].requires_grad_(engine.is_gradient_accumulation_boundary())
+                engine.module.blocks[index].up.bias.requires_grad_(engine.is_gradient_accumulation_boundary())
             return forward_backward(engine, batch)
 
         if is_at_most("0.19.9"):

@@ -46,7 +46,7 @@ class TestParamGroups(DistributedTest):
         (model, block), hooks = sharded_block(), InnerHooks(keeps_stock_bits=False)
         for module in block:
             hooks.add(module, module.register_forward_pre_hook(print), module.register_forward_hook(print))
-        hooks.suspend(group_of(model, block, 10**6), call_id=-1, graph_may_escape=True)
+        hooks.suspend(group_of(model, block, 10**6), call_id=-1, backward_may_bypass_root=True)
         assert [len(module._forward_hooks) for module in block] == [0, 1, 0]
         hooks.resume(call_id=-1)
         assert [len(module._forward_hooks) for module in block] == [1, 1, 1]
