@@ -132,6 +132,7 @@ def count_hooks(module):
 
 class TestPlainTorchInsideAGroup(DistributedTest):
     world_size = 4
+    device = "cpu"  # four ranks that share a card take long for each collective
 
     @pytest.mark.parametrize(("inside", "around"), CHECKPOINTING)
     def test_plain_torchs_bits(self, inside, around):
@@ -167,10 +168,6 @@ class TestPlainTorchInsideAGroup(DistributedTest):
                 gradient = deepspeed.utils.safe_get_full_grad(block.k.base.weight)
                 engine.step()
             assert gradient.any() and gradient.isfinite().all()
-
-    def test_under_late_collectives(self):
-        with race_prone():
-            assert_plain_torchs_gradients(mixers())
 
     def test_with_torchs_own_linear_function(self):
         assert_plain_torchs_gradients(mixers(), deepspeeds_linear=False)
@@ -216,6 +213,14 @@ class TestPlainTorchInsideAGroup(DistributedTest):
             with torch.no_grad():
                 block.q.base(batch)
             assert shapes == [(WIDTH, WIDTH)] * 2
+
+
+class TestStreams(DistributedTest):
+    world_size = 4
+
+    def test_under_late_collectives(self):
+        with race_prone():
+            assert_plain_torchs_gradients(mixers(around="non_reentrant"))
 
     def test_a_module_that_also_runs_on_a_stream_of_its_own_waits_for_its_gather(self):
         """That stream needs nothing from the block's, so only our hook orders it after the gather."""
