@@ -14,7 +14,8 @@ from .passes import Pass, computing_rows
 from .trace_events import Work
 from .trace_reader import Facts, Trace
 
-# Of stock's host time under the profiler, what the fix takes with none. docs/benchmarks.md has the figures.
+# Of stock's host time under the profiler, what the fix takes with none. The fix takes about a third of stock's time
+# (scripts/bench/host.py), and the profiler adds 14 to 31% to stock's.
 _HOST_SHARE = 0.25
 
 

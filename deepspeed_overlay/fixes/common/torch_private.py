@@ -108,7 +108,9 @@ def count_views(tensor: torch.Tensor) -> int:
 
 
 _SPARE_KEY = "DeferredInit"
-_READ_NO_DATA = "_has_compatible_shallow_copy_type expand expand_as new_empty new_full new_ones new_zeros view view_as"
+_READ_NO_DATA = """
+    _has_compatible_shallow_copy_type detach expand expand_as new_empty new_full new_ones new_zeros view view_as
+"""
 
 
 def unreadable_tensor(dtype: torch.dtype, device: torch.device, message: str) -> torch.Tensor:
