@@ -19,7 +19,8 @@ def test_hung_rank_fails_on_its_timeout():
     ranks = Ranks.local(cpu_only=True)
 
     def run(method, timeout):
-        return ranks.run(2, {"module": __name__, "class": "OnTheRanks", "method": method, "arguments": {}}, timeout)
+        job = {"module": __name__, "class": "OnTheRanks", "method": method, "arguments": {}}
+        return ranks.run(2, job | {"without_fence": None, "without_agreement": None}, timeout)
 
     try:
         assert run("meet", 240) == [["passed", ""]] * 2

@@ -1,11 +1,14 @@
 """Quick jobs whose ranks each differ in one thing. The mutation check shows that every agreement is needed by one."""
 
+from unittest import mock
+
 import deepspeed
 import deepspeed.comm as dist
 import pytest
 import torch
 from harness import DistributedTest
 from harness.models import WIDTH
+from harness.subject import mechanism
 from harness.traffic import traffic
 from harness.training import LAYER, SMALL_MODEL, batches, engine_for, make_config
 from harness.uneven import Routed, in_plain_torch, plain_step, some_blocks, trained, whole_weights
@@ -95,6 +98,22 @@ def loses_a_weight_on_one_rank(engine, batch):
     engine.backward(loss)
 
 
+def loses_a_persistent_weight_on_one_rank(engine, batch):
+    if dist.get_rank():
+        engine.module.blocks[1].up.bias.partition()
+    plain_step(engine, batch)
+
+
+def has_a_forward_between_two_backwards_on_one_rank(engine, batch):
+    """The two backwards have different plans, and that forward makes no collective."""
+    loss = engine(batch)
+    engine.module.route = [3]
+    engine.backward(0 * engine(batch))
+    if dist.get_rank() and engine.micro_steps >= 3:
+        engine(batch)
+    engine.backward(loss)
+
+
 SAME = by_rank([0, 1, 2, 3], [0, 1, 2, 3])
 JOBS = {
     "other_modules": (zero3(), some_blocks),
@@ -116,6 +135,16 @@ JOBS = {
     "persistent_weights": (zero3(stage3_param_persistence_threshold=10 * LAYER), some_blocks, reads_every_weight),
     "kept_weights": (zero3(**SMALL_MODEL), some_blocks, reads_every_weight),
     "a_lost_weight": (zero3(), SAME, from_the_fourth(loses_a_weight_on_one_rank)),
+    "a_forward_between_backwards": (
+        zero3(stage3_param_persistence_threshold=10 * LAYER),
+        by_rank([0, 1], [0, 1]),
+        has_a_forward_between_two_backwards_on_one_rank,
+    ),
+    "a_lost_weight_under_a_budget": (
+        zero3({"memory_budget": 0}, stage3_param_persistence_threshold=2 * WIDTH),
+        SAME,
+        from_the_fourth(loses_a_persistent_weight_on_one_rank),
+    ),
     "cached_weights": (zero3({"memory_budget": "100GB"}), some_blocks, plain_step, 8),
 }
 
@@ -126,6 +155,14 @@ class TestAgreements(DistributedTest):
     @pytest.mark.parametrize("name", JOBS)
     def test_as_plain_torch(self, name):
         as_plain_torch(*JOBS[name])
+
+    def test_a_rank_opens_a_phase_only_once_the_others_have_closed_it(self):
+        metadata, ranks = mechanism("zero3.metadata"), mechanism("common.rank_sync").RankSync(None, None)
+        exchange = metadata.MetadataExchange(None, ranks, mechanism("zero3.deadlocks").DeadlockCheck(None))
+        on_demand = mechanism("zero3.on_demand").OnDemand(None, None, None, None, mock.Mock(), exchange, ranks)
+        if dist.get_rank():
+            on_demand.close_phase(metadata.Status())
+        assert on_demand.open_phase(metadata.Status(frozen=7)).least.frozen == 7
 
     def test_one_rank_has_no_room_in_its_budget(self):
         as_plain_torch(zero3({"memory_budget": ["100GB", 0][dist.get_rank()]}), SAME)
