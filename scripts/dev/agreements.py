@@ -22,7 +22,7 @@ class Agreement(NamedTuple):
 
 
 def find_agreements(root: Path, files: Iterable[Path]) -> list[Agreement]:
-    found = []
+    found: list[Agreement] = []
     for path in sorted(path for path in files if path.stem not in _IMPLEMENTATIONS):
         module = ".".join(path.relative_to(root).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text())):

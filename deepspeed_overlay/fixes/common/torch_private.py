@@ -137,7 +137,7 @@ class _NoData(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any) -> Any:
         return NotImplemented
 
 
