@@ -86,6 +86,7 @@ class Seams:
 RING = Seams(("reduce_ring",))
 RELEASE = Seams(("event_release",))
 FREE = Seams(("free_on_delete",))
+OFFLOAD = Seams(("offload_update",))  # an engine gets it only together with the seams of its stage
 ANY = RING | RELEASE | FREE
 
 

@@ -65,6 +65,21 @@ _OWN = {
         """,
         "runtime/zero/linear.py": "LinearFunctionForZeroStage3.forward LinearFunctionForZeroStage3.backward",
     },
+    "offload_update": {
+        "ops/adam/cpu_adam.py": "step DeepSpeedCPUAdam.__init__() .optimizer_id .create_adam .destroy_adam",
+        "runtime/zero/stage_1_and_2.py": """
+            step _optimizer_step unscale_and_clip_grads reset_cpu_buffers initialize_optimizer_states
+            _get_offload_gradient_dict _get_cpu_offload_accumulator_slice get_bit16_param_group
+            _lazy_init_hp_params_optimizer_state
+        """,
+        "runtime/zero/stage3.py": """
+            step _optimizer_step unscale_and_clip_grads _reassign_or_swap_out_partitioned_parameters
+            _grad_scale_for_cpu_adam _can_copy_back_from_cpu_adam() _setup_for_real_optimizer
+            get_fp32_grad_partitions() get_fp32_grad_for_param() set_fp32_grad_for_param()
+            get_local_fp32_grad_for_param() set_local_grad_for_param() update_fp32_grad_for_param_vectorized()
+        """,
+        "utils/tensor_fragment.py": "get_full_hp_grad set_full_hp_grad get_lp_grad_fragment",
+    },
     "free_on_delete": {
         "runtime/engine.py": """
             __del__ destroy _configure_optimizer() _backward_prologue() _zero3_consolidated_16bit_state_dict()

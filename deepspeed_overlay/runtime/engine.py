@@ -1,8 +1,11 @@
 """Seams in DeepSpeed's ``runtime/engine.py``: attach each fix to the engines that it fits."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime import engine
 from deepspeed.runtime.engine import DeepSpeedEngine
 
@@ -22,24 +25,44 @@ from ..fixes.lifetime.ownership import (
     retire_zero3_predecessors,
     tether_output_hooks,
 )
+from ..fixes.offload import pinned
+from ..fixes.offload.setup import set_up_offload
 from ..fixes.repairs import backward_calls
 from ..fixes.zero3.setup import begin_zero3_forward, set_up_zero3
 from ..fixes.zero3.walks import modules_of
 from ..fixes.zero12.setup import begin_zero12_forward, set_up_zero12
-from ..seams import ANY, FREE, RELEASE, RING, Stock, installed
+from ..seams import ANY, FREE, RELEASE, RING, Stock, installed, left_out
 
 
 @ANY.around(DeepSpeedEngine, "_configure_zero_optimizer")
 def _configure_zero_optimizer(stock: Stock, self: Any, optimizer: Any) -> Any:
-    zero_optimizer = stock(self, optimizer)
-    if not self.zero_optimization_partition_weights():
-        if stands(self, "reduce_ring"):
-            set_up_zero12(self, zero_optimizer, obstacles(self, zero_optimizer, "reduce_ring"))
-    elif stands(self, "event_release"):
-        set_up_zero3(self, zero_optimizer, obstacles(self, zero_optimizer, "event_release"))
-        if self._config.zero_overlay.event_release:
+    with _pinning_exactly():
+        zero_optimizer = stock(self, optimizer)
+    fix = "event_release" if self.zero_optimization_partition_weights() else "reduce_ring"
+    if stands(self, fix):
+        set_up = set_up_zero3 if fix == "event_release" else set_up_zero12
+        set_up(self, zero_optimizer, obstacles(self, zero_optimizer, fix))
+        set_up_offload(self, zero_optimizer, left_out().get("offload_update"))
+        if fix == "event_release" and self._config.zero_overlay.event_release:
             explain_uncaught_errors()
     return zero_optimizer
+
+
+@contextlib.contextmanager
+def _pinning_exactly() -> Iterator[None]:
+    """The optimizers pin their buffers in the middle of their constructors, so for that long the method is ours."""
+    accelerator = get_accelerator()
+    stock = accelerator.pin_memory
+
+    def pin_memory(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_ours = not (args or kwargs) and pinned.is_worth_pinning(tensor.nbytes)
+        return pinned.pin(tensor) if is_ours else stock(tensor, *args, **kwargs)
+
+    vars(accelerator)["pin_memory"] = pin_memory
+    try:
+        yield
+    finally:
+        vars(accelerator).pop("pin_memory", None)
 
 
 @ANY.around(DeepSpeedEngine, "__init__")

@@ -14,6 +14,7 @@ from ..versions import versions
 _FIXES = {
     "reduce_ring": ("ZeRO-1/2: half the bytes, and backward doesn't wait for them", "zero12.setup"),
     "event_release": ("ZeRO-3: bounded prefetch, memory released at events", "zero3.setup"),
+    "offload_update": ("DeepSpeedCPUAdam's update in one pass, with the device's help", "offload.setup"),
     "free_on_delete": ("a deleted engine gives its memory back", "lifetime.ownership"),
 }
 

@@ -9,7 +9,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from ..compare import CompareError, one_line
 from ..compare.config_file import Launch
 from ..compat.obstacles import obstacles
-from ..fixes.common.coverage import NO_STAGE, ONE_RANK, overlap_setting, settings_in_the_way
+from ..fixes.common.coverage import NO_STAGE, ONE_RANK, offloads_weights, overlap_setting, settings_in_the_way
 
 CAVEAT = "A model can stand in the way too; DS_OVERLAY=require stops a job that loses a fix."
 
@@ -47,19 +47,30 @@ class ConfigCheck:
         self.fix_of_the_stage = "event_release" if self.stage == 3 else "reduce_ring"
 
     def why_off(self, fix: str) -> str | None:
+        if fix == "offload_update":
+            if not (self.stage and self._engine.zero_cpu_offload()):
+                return "it is for an optimizer that is offloaded to the CPU"
+            return _because_of(self._in_the_way(self.fix_of_the_stage))
         if fix in _STAGES and not self.stage:
             return f"because of {NO_STAGE}"
         if fix in _STAGES and self.stage not in _STAGES[fix]:
             return f"it is for stage {' and '.join(map(str, _STAGES[fix]))}, and this is stage {self.stage}"
-        reasons = [*settings_in_the_way(self._engine, fix), *obstacles(self._engine, None, fix)]
-        if fix == "event_release" and self._ranks == 1:
+        reasons = self._in_the_way(fix)
+        if fix == "event_release" and self._ranks == 1 and not offloads_weights(self._engine):
             reasons.append(ONE_RANK)
-        return f"because of {'; '.join(reasons)}" if reasons else None
+        return _because_of(reasons)
 
     def lesser_effect_of_the_ring(self) -> str | None:
         if overlap_setting(self._engine) is False:
             return "ZeRO-1/2: half the bytes, but backward waits for them because of overlap_comm=false"
         return None
+
+    def _in_the_way(self, fix: str) -> list[str]:
+        return [*settings_in_the_way(self._engine, fix), *obstacles(self._engine, None, fix)]
+
+
+def _because_of(reasons: list[str]) -> str | None:
+    return f"because of {'; '.join(reasons)}" if reasons else None
 
 
 def _concrete(config: dict[str, Any]) -> dict[str, Any]:

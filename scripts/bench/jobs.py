@@ -1,4 +1,4 @@
-"""The benchmark's jobs. Their weights are random, in the shape of Qwen2.5-7B or, in job E, of Qwen3-30B-A3B."""
+"""The benchmark's jobs. Their weights are random, in the shape of Qwen2.5-7B, -3B (job S) or Qwen3-30B-A3B (E)."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,6 +43,19 @@ _EXPERT_SHAPES = {
     "tiny": SHAPES["tiny"] | {"moe_intermediate_size": 16, "num_experts": 8, "num_experts_per_tok": 2, "head_dim": 8},
 }
 
+_SMALL_SHAPES = {
+    "7b": {
+        "hidden_size": 2048,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "vocab_size": 151936,
+        "tie_word_embeddings": True,
+    },
+    "tiny": SHAPES["tiny"] | {"tie_word_embeddings": True},
+}
+
 LINKS = {
     "free": FREE,
     "late": Link(300, late_ms=150),
@@ -61,7 +74,7 @@ class Job:
     checkpointing: bool = False
     accumulation: int = 1
     trainable_layers: int | None = None  # if set, only that many of the last layers train, and there is no LM head
-    cpu_adam: bool = False  # in place of SGD
+    cpu_adam: bool = False  # in place of SGD or fused AdamW
     config: dict[str, Any] = field(default_factory=dict)  # more of the top level
     reentrant: bool = False
     compiled: bool = False  # each trainable layer, without generating kernels
@@ -73,9 +86,11 @@ class Job:
     lora_rank: int = 0  # if set, only adapters on the layers' linear modules train
     no_image: str = ""  # with a vision tower, what a micro-batch with no image does: "skips" it, or feeds a "dummy"
     sparse: bool = False  # every layer is a mixture of experts, which ZeRO shards like any other weight
+    small: bool = False  # the model has 3B weights
+    is_real: bool = False  # it runs on one rank, with nothing emulated
 
     def shape(self, name: str) -> dict[str, Any]:
-        return (_EXPERT_SHAPES if self.sparse else SHAPES)[name]
+        return (_EXPERT_SHAPES if self.sparse else _SMALL_SHAPES if self.small else SHAPES)[name]
 
 
 def _overlap_job(links: list[str], checkpointing: bool = False, **zero: Any) -> Job:
@@ -103,8 +118,24 @@ OFFLOAD = {"device": "cpu", "pin_memory": True}
 AUTOCAST = {"enabled": True, "dtype": "bfloat16"}  # linear layers reduce in bf16, and norms in fp32
 
 
+def _offloaded(stage: int, accumulation: int, **zero: Any) -> Job:
+    zero = {"stage": stage, "overlap_comm": True, "offload_optimizer": OFFLOAD, **zero}
+    return replace(_fine_tune(zero, accumulation), cpu_adam=True, links=["300"])
+
+
+def _on_one_gpu(job: Job, small: bool = True) -> Job:
+    return replace(job, small=small, is_real=True, links=["free"])
+
+
 JOBS = {
     **{f"W{count}{suffix}": _fine_tune(zero, count) for suffix, zero in FINE_TUNES.items() for count in (1, 4)},
+    "W1-offload": _offloaded(2, 1),
+    "W1-offload3": _offloaded(3, 1),
+    "W1-reflow": _offloaded(3, 1, reflow={}),
+    "S1": _on_one_gpu(_offloaded(2, 1)),
+    "S4": _on_one_gpu(_offloaded(2, 4)),
+    "S1-stage3": _on_one_gpu(_offloaded(3, 1, offload_param=OFFLOAD)),
+    "S1-7b": _on_one_gpu(_offloaded(2, 1), small=False),
     "L": replace(_fine_tune({"stage": 3}, 4), lora_rank=16, links=["300", "25"]),
     "L-short": replace(_fine_tune({"stage": 3}, 4), lora_rank=16, batch=(1, 1024), links=["300"]),
     "E": replace(_fine_tune({"stage": 3}, 1), sparse=True, links=["300"]),

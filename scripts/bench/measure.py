@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from .jobs import Job
@@ -30,6 +31,7 @@ class Series:
 
     families: list[Family]
     expandable_segments: bool
+    is_real: bool  # one rank, with nothing emulated
     system: str
     links: list[str] | None
     shape: str
@@ -49,7 +51,10 @@ def measure(series: Series, report: Callable[[Row | None], None]) -> None:
         sys.path.insert(0, str(series.patched_tree))
     if series.expandable_segments:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    join_emulated_world(series.ranks)
+    if series.is_real:
+        _join_a_world_of_one()
+    else:
+        join_emulated_world(series.ranks)
     if series.recordings:
         begin_memory_history()
     for family in series.families:
@@ -58,8 +63,15 @@ def measure(series: Series, report: Callable[[Row | None], None]) -> None:
         while gc.collect():
             pass
         torch.cuda.empty_cache()
-        if gigabytes("allocated_bytes.all.current") > _WORKSPACES_GB:
+        keeps_pinned_memory = any(job.cpu_adam for job in family.values())  # in torch's cache
+        if keeps_pinned_memory or gigabytes("allocated_bytes.all.current") > _WORKSPACES_GB:
             return
+
+
+def _join_a_world_of_one() -> None:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
 
 
 def _measure_family(series: Series, family: Family, report: Callable[[Row], None]) -> None:
@@ -79,16 +91,18 @@ def _measure_family(series: Series, family: Family, report: Callable[[Row], None
     for name, job in family.items():
         if warm := job is not first:
             trainer.set_accumulation(job.accumulation)
-        steps = series.steps or job.steps
+        steps, links = series.steps or job.steps, job.links if job.is_real else series.links or job.links
         for budget in (0, *budgets):
             if budgets:
                 trainer.set_budget(int(budget * 1e9))
             timer = _timer(job, trainer, tokens, warm or budget > 0)
-            for figures in timer.rows(
-                [link for link in series.links or job.links for _ in range(series.turns)], steps
-            ):
+            for figures in timer.rows([link for link in links for _ in range(series.turns)], steps):
                 report(
-                    {"job": name, "system": series.system, "ranks": series.ranks, "steps": steps, "budget": budget}
+                    {"job": name, "system": series.system, "steps": steps, "budget": budget}
+                    | {
+                        "ranks": 1 if series.is_real else series.ranks,
+                        "host": psutil.Process().memory_info().rss / 1e9,
+                    }
                     | figures
                 )
                 if series.recordings:

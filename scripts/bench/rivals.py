@@ -40,8 +40,8 @@ def _clip_shards(optimizer: torch.optim.Optimizer) -> None:
     """``clip_grad_norm_`` on the local shards: the same kernels and all-reduce, with no DTensor in between."""
     shards = [param.grad.to_local() for param in optimizer.param_groups[0]["params"] if param.grad is not None]
     square = torch.nn.utils.get_total_norm(shards, foreach=True).square()
-    dist.all_reduce(square)
-    torch._foreach_mul_(shards, (CLIPPING / (square.sqrt() + 1e-6)).clamp(max=1.0))
+    dist.all_reduce(square := square.to("cuda" if torch.cuda.is_available() else "cpu"))
+    torch._foreach_mul_(shards, (CLIPPING / (square.sqrt() + 1e-6)).clamp(max=1.0).to(shards[0].device))
 
 
 def with_fsdp2(job: Job, model: Any, device: str, kept: bool = False) -> Trainer:
@@ -50,7 +50,7 @@ def with_fsdp2(job: Job, model: Any, device: str, kept: bool = False) -> Trainer
     Where the update isn't timed there are no master weights, and gradients stay allocated, as DeepSpeed's do.
     """
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     options: dict[str, Any] = {"mesh": init_device_mesh(device, (dist.get_world_size(),))}
     if job.whole_step:
@@ -58,6 +58,8 @@ def with_fsdp2(job: Job, model: Any, device: str, kept: bool = False) -> Trainer
         for param in model.parameters():
             if param.requires_grad:
                 param.data = param.data.float()
+    if job.cpu_adam:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=device == "cuda")
     if kept:
         options["reshard_after_forward"] = False
     for module in (*model.model.layers, model.model.embed_tokens, model.lm_head, model):
@@ -149,8 +151,10 @@ RIVALS: dict[str, Callable[[Job, Any, str], Trainer]] = {
 
 
 def can_run(rival: str, name: str, job: Job) -> bool:
-    if job.generates:
+    if job.generates or job.is_real:
         return False
+    if job.cpu_adam:
+        return rival == "fsdp2" and job.whole_step
     if job.whole_step:
         return rival in ("fsdp2", "fsdp2-kept") or (rival == "megatron" and not job.lora_rank)
     return name in {"fsdp2": ("M1", "M3", "M4"), "ddp": ("O",)}.get(rival, ())

@@ -1,9 +1,10 @@
-"""Speed and memory of stock DeepSpeed and of the fixes on one GPU, as rank 0 among emulated peers."""
+"""Speed and memory of stock DeepSpeed and of the fixes on one GPU, alone or as rank 0 among emulated peers."""
 
 import argparse
 import dataclasses
 import gc
 import importlib
+import itertools
 import json
 import os
 import sys
@@ -19,7 +20,7 @@ from .measure import Family, Row, Series
 from .rivals import RIVALS, can_run
 from .turns import medians_of, take_turns
 
-GIGABYTE_COLUMNS = ("resident", "above", "peak", "first", "reserved", "sent")
+GIGABYTE_COLUMNS = ("resident", "above", "peak", "first", "reserved", "host", "sent")
 HEADER = (
     f"{'job':<13}{'link':<6}{'system':<11}{'ms':>7}{'range':>12}"
     + "".join(f"{column:>9}" for column in GIGABYTE_COLUMNS)
@@ -89,15 +90,21 @@ def families_of(jobs: dict[str, Job]) -> list[Family]:
     return [dict(sorted(family.items(), key=lambda item: item[1].accumulation)) for family in families.values()]
 
 
+def _kind_of(job: Job) -> tuple[bool, bool]:
+    return job.zero["stage"] == 3, job.is_real
+
+
 def plan(args: argparse.Namespace) -> Iterator[list[Series]]:
-    """Yields the processes that run together. A system's ZeRO-3 jobs use expandable segments, and so run apart."""
+    """Yields the processes that run together. ZeRO-3 jobs use expandable segments, and so run apart, as job S does."""
     shared = (args.links, args.shape, args.ranks, args.steps, args.zero_overlay, args.patched_tree, args.record)
-    for stage3 in (False, True):
+    for stage3, real in itertools.product((False, True), repeat=2):
         jobs = {
-            system: {name: job for name, job in jobs_of(system, args).items() if (job.zero["stage"] == 3) == stage3}
+            system: {name: job for name, job in jobs_of(system, args).items() if _kind_of(job) == (stage3, real)}
             for system in args.systems
         }
-        every = [Series(families_of(jobs[s]), stage3, s, *shared, args.budgets, args.turns) for s in jobs if jobs[s]]
+        every = [
+            Series(families_of(jobs[s]), stage3, real, s, *shared, args.budgets, args.turns) for s in jobs if jobs[s]
+        ]
         if args.turns == 1:
             yield from ([series] for series in every)
             continue
@@ -125,8 +132,8 @@ def main() -> None:
                 args.json.write_text(json.dumps(medians_of(turns), indent=1))
     rows = medians_of(turns)
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    print(f"\n{device}, torch {torch.__version__}, rank 0 of {args.ranks} with emulated peers")
-    print("Median ms: of a whole step in W, L and E, else of a micro-batch. GB sent and collectives: of a step.")
+    print(f"\n{device}, torch {torch.__version__}, rank 0 of {args.ranks} with emulated peers (job S has none)")
+    print("Median ms: of a whole step in W, L, E and S, else of a micro-batch. GB sent and collectives: of a step.")
     rows.sort(key=lambda row: (args.jobs.index(row["job"]), list(LINKS).index(row["link"])))
     print(HEADER, *map(format_row, rows), sep="\n")
     if failures:

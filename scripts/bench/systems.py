@@ -27,7 +27,7 @@ class Trainer(NamedTuple):
 
 def build_model(job: Job, shape: dict[str, Any], device: str) -> Any:
     config = (Qwen3MoeConfig if job.sparse else Qwen2Config)(
-        **shape, tie_word_embeddings=False, use_cache=False, attn_implementation="sdpa"
+        **{"tie_word_embeddings": False} | shape, use_cache=False, attn_implementation="sdpa"
     )
     torch.manual_seed(0)
     torch.set_default_dtype(job.dtype)

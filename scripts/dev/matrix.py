@@ -29,10 +29,13 @@ _VARIANTS = """
     plain-1 plain-2 plain-3 overlap_unset-1 overlap_unset-2 fp16_overflow-2 fp16_overflow-3 side_streams-2
     side_streams-3 reentrant-3 optimizer_offload-2 parameter_offload-3 leaf_modules-3 fp32_accumulation-2
 """
+_OFFLOAD = "tests/unit/runtime/zero/test_offloaded_update.py::TestOffloadedUpdate"
+_OFFLOAD_TESTS = ("parity[", "resume[", "jobs[unused-", "scripts[sets_a_gradient-")
 TESTS = [
     _STOCK,
     "tests/unit/runtime/zero/test_repairs.py",
     "tests/simulated/test_fences.py",
+    *(f"{_OFFLOAD}::test_offloaded_{name}zero{stage}]" for name in _OFFLOAD_TESTS for stage in (2, 3)),
     *(f"tests/simulated/test_races.py::TestVariants::test_no_race[{name}]" for name in _VARIANTS.split()),
     "tests/simulated/test_memory.py::TestZero3::test_ten_times_the_layers_gather_no_more[plain]",
     "tests/simulated/test_memory.py::TestZero3::test_a_secondary_shard_holds_no_graph",
@@ -44,6 +47,7 @@ TESTS = [
 # Column -> a pattern for the module and name of its tests
 COLUMNS = {
     **{f"ZeRO-{stage}": rf"test_parity.*stage{stage}" for stage in (1, 2, 3)},
+    "Offload": r"test_offloaded_update\.",
     "Repairs": r"test_repairs\.|without_the_repair",
     "Checkpoints": "test_checkpoint",
     "Races": r"test_(fences|races)\.",

@@ -22,7 +22,7 @@ SKIPS = [
     ("", "0.19.2", r"read_every_weight-3|hooks_taken_off|gather_after_an_edit", "stock can't gather after backward"),
     ("", "0.19.2", r"\[muon-", "the fix stands down for Muon"),
     ("", "0.19.0", r"\[coalesced-", "stock lacks this feature"),
-    ("", "0.18.9", r"handed_back\[offload_states", "stock offloads only FusedAdam's state"),
+    ("", "0.18.9", r"handed_back\[offload_states|reloads-zero3", "stock offloads only FusedAdam's state"),
     ("", "0.18.9", r"zero12_has_no_race|fits_where_stock_fits\[oversized", "stock's ZeRO-1/2 has races"),
     ("", "0.18.4", r"(a_leaf_whose|leaves_that).*stock_gathers", "stock's hooks can't serve such a leaf"),
     ("", "0.18.2", r"torch_style_backward|any_pairing|test_two_forwards|scripts\[loss_b", "stock lacks this feature"),

@@ -20,6 +20,7 @@ from deepspeed.accelerator import get_accelerator
 
 from deepspeed_overlay.compare.shared_card import card_environment
 
+from .cpu_adam import share_the_build
 from .disagreement import without_agreement
 from .mutants import without_statement
 from .older_releases import adapt_to_the_cpu, is_at_most
@@ -61,6 +62,7 @@ def join(store, rank, local_rank, world_size):
     deepspeed.utils.logger.setLevel("ERROR")
     warnings.simplefilter("ignore", FutureWarning)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # takes minutes to compile
+    share_the_build()
     cards = torch.cuda.device_count() if get_accelerator().device_name() == "cuda" else 0
     local_ranks = min(world_size, int(os.environ.get("LOCAL_SIZE", world_size)))
     os.environ.update(card_environment(rank, local_rank, local_ranks, cards))

@@ -24,7 +24,7 @@ JUNIT = """<testsuite>
 
 
 def test_a_column_passes_only_if_its_tests_ran_and_passed():
-    assert verdicts(JUNIT) == ["Pass", "Plain torch", FAILED, "Pass", FAILED, FAILED, "Pass", FAILED]
+    assert verdicts(JUNIT) == ["Pass", "Plain torch", FAILED, FAILED, "Pass", FAILED, FAILED, "Pass", FAILED]
 
 
 def test_a_run_changes_only_its_own_rows():

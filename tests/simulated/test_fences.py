@@ -6,6 +6,7 @@ import deepspeed
 import pytest
 import torch
 from harness import DistributedTest
+from harness.cpu_adam import PIECE, small_pieces
 from harness.faults import small_chunks
 from harness.models import WIDTH
 from harness.subject import mechanism
@@ -232,3 +233,61 @@ class TestFences(DistributedTest):
             on_host = device.memory.block(engine.optimizer.single_partition_of_fp32_groups[0].grad)
             assert on_host.accesses
             assert all(access.operation.done_by(device.timeline.host) for access in on_host.accesses)
+
+
+def piecewise_adam(numel):
+    """Returns a step, with a kernel that does nothing and no help from the device."""
+    adam = mechanism("offload.adam")
+    pieces = mechanism("offload.pieces").PiecewiseAdam(_Adam(), numel, weights_are_offloaded=False)
+    tensors, settings = adam.AdamTensors(*torch.zeros(4, numel)), adam.AdamStep(1, 0.1, 0.9, 0.9, 1e-8, 0.0, True)
+    return lambda weights: pieces.step(settings, tensors, 1.0, weights)
+
+
+class _Adam:
+    optimizer_id, opt_id, adam_w_mode, ds_opt_adam = 1, 0, True, mock.Mock()
+
+
+class TestFencesOfTheOffloadedUpdate(DistributedTest):
+    device = "cpu"
+
+    def test_new_weights_go_up_through_few_buffers_and_are_there_on_return(self):
+        with simulate() as device, small_pieces(), mock.patch.object(device, "is_pinned", lambda _: False):
+            piecewise_adam(5 * PIECE)(weights := torch.zeros(5 * PIECE))
+            weights.sum()
+
+    def test_new_weights_wait_for_a_reader_of_the_old(self):
+        pieces = mechanism("offload.pieces")
+        send = pieces._Uploads.send
+        with simulate() as device, small_pieces():
+            step, weights, host = piecewise_adam(PIECE), torch.zeros(PIECE), device.Stream()
+
+            def on_the_host(*args):
+                with device.stream(host):
+                    send(*args)
+
+            device.synchronize()
+            weights.sum()
+            with mock.patch.object(pieces._Uploads, "send", on_the_host):
+                step(weights)
+
+    def test_gradients_are_widened_once_they_have_arrived(self):
+        with simulate() as device:
+            master, narrow = torch.zeros(LAYER), torch.zeros(LAYER, dtype=torch.bfloat16)
+            master.grad = torch.zeros(LAYER)
+            gradients = mechanism("offload.gradients").HostGradients({master: narrow}, is_pinned=False)
+            device.synchronize()
+            with device.stream(device.Stream()):
+                narrow.fill_(1)
+            gradients.widen()
+
+    def test_memory_is_unpinned_after_its_last_copy(self):
+        pinned, was_done = mechanism("offload.pinned"), []
+        driver = {"_can_register": lambda: True, "_register": lambda *_: True, "_LEAST_BYTES": 1}
+        driver["_unregister"] = lambda _: was_done.append(stream.last.done_by(device.timeline.host))
+        with mock.patch.multiple(pinned, **driver):
+            memory = pinned.zeros(LAYER, torch.float32)
+            with simulate() as device:
+                with device.stream(stream := device.Stream()):
+                    torch.ones(1)
+                del memory
+        assert was_done == [True]

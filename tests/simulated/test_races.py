@@ -139,6 +139,6 @@ class TestOneRank(DistributedTest):
     world_size = 1
 
     @pytest.mark.parametrize("name", ONE_RANK)
-    def test_no_race_on_stocks_paths(self, name):
+    def test_no_race(self, name):
         with simulate():
-            train(make_config(3, ONE_RANK[name]), steps=3, expect_fix=False)
+            train(make_config(3, ONE_RANK[name]), steps=3, expect_fix=name == "offload")

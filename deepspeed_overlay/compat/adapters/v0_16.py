@@ -10,7 +10,7 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage
 from torch.utils.hooks import RemovableHandle
 
 from ...fixes.common.released_gradients import set_gradient
-from ...seams import ANY, FREE, RELEASE, RING, Stock
+from ...seams import ANY, FREE, OFFLOAD, RELEASE, RING, Stock
 
 FREE.up_to("0.16.4").move(DeepSpeedEngine, "_backward_prologue", "backward")
 RELEASE.up_to("0.16.4").move(DeepSpeedEngine, "_forward_prologue", None)
@@ -57,3 +57,4 @@ def removing_the_first_hook(stock: Stock, self: Any) -> None:
 
 
 RELEASE.up_to("0.16.8").move(Stage3, "update_fp32_grad_for_param_vectorized", None)
+OFFLOAD.up_to("0.16.8").move(Stage3, "update_fp32_grad_for_param_vectorized", None)

@@ -8,8 +8,8 @@ from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage2
 
-from ...fixes.common import torch_private
-from ...seams import ANY, RELEASE, RING, Stock
+from ...fixes.common import torch_private, upstream_state
+from ...seams import ANY, OFFLOAD, RELEASE, RING, Stock
 
 ANY.up_to("0.18.2").move(engine, "register_output_backward_hooks", None)
 RING.up_to("0.18.2").move(Stage2, "enter_backward", "backward")
@@ -55,3 +55,5 @@ _end_with_the_backward(RING, Stage2, "reducer")
 _end_with_the_backward(RELEASE, Stage3, "reducer")
 
 RELEASE.up_to("0.18.6").move(Stage3, "should_refresh_expected_hook_count", None)
+
+OFFLOAD.up_to("0.18.9").replace(upstream_state, "ADAM_RECOMPUTES_A_REPEATED_STEP", True)

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...fixes.common import upstream_state
 from ...fixes.common.streams import Event
-from ...seams import ANY, FREE, RELEASE, RING, Stock, mangled
+from ...seams import ANY, FREE, OFFLOAD, RELEASE, RING, Stock, mangled
 
 # All stages
 
@@ -129,3 +129,10 @@ def _cached_per_coordinator(in_nvtx_range: Stock) -> object:
 
 
 FREE.up_to("0.19.9").derive(Coordinator, "__params_to_release", _cached_per_coordinator)
+
+
+# The offloaded update
+
+OFFLOAD.up_to("0.19.9").move(Stage3, "_can_copy_back_from_cpu_adam", None)
+# These releases keep a buffer for each weight, which the repair offloaded_sums takes from the gradient where it can.
+OFFLOAD.up_to("0.19.9").replace(upstream_state, "keep_host_sums_in", lambda optimizer, buffers: None)

@@ -72,7 +72,8 @@ def adding_the_earlier_sum(stock: Stock, self: Any, param: Any, *group: Any) -> 
     sums, (_, start, _, numel) = _sums_of(self), self.grad_position[number]
     own = self.get_param_gradient_attribute(param).data.view(-1)[start : start + numel]
     if number in sums.by_weight:
-        own.add_(self.temp_grad_buffer_for_gpu_offload[:numel].copy_(sums.by_weight[number], non_blocking=True))
+        earlier = _master_gradient(self, number) if number in sums.ready_for_update else sums.by_weight[number]
+        own.add_(self.temp_grad_buffer_for_gpu_offload[:numel].copy_(earlier, non_blocking=True))
     stock(self, param, *group)  # in a step's last backward it takes the norm, and hands the gradient to the update
     if upstream_state.at_boundary(self):
         sums.by_weight[number] = _master_gradient(self, number)
@@ -123,9 +124,12 @@ def _master_gradient(optimizer: Any, number: int) -> torch.Tensor:
 def _accumulator(optimizer: Any, param: Any, number: int) -> torch.Tensor:
     """This rank's part of the buffer in which stock keeps the weight's sum, since other methods read it there."""
     buffers, (_, start, _, numel) = optimizer.accumulated_grads_in_cpu, optimizer.grad_position[number]
+    own = _master_gradient(optimizer, number)
     if optimizer.low_precision_master_weights_and_grads:
-        buffers[number] = own = _master_gradient(optimizer, number)
+        buffers[number] = own
         return own
+    if own.dtype is not torch.float32 and not hasattr(optimizer, "_restore_cpu_offload_grad_to_gpu"):
+        return own  # the offloaded update's narrow gradient, in a release that has no such method
     if number not in buffers:
         buffer = torch.zeros(param.numel(), dtype=param.dtype, device="cpu")
         buffers[number] = get_accelerator().pin_memory(buffer) if optimizer.cpu_offload_pin_memory else buffer

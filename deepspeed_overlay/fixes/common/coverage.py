@@ -17,7 +17,7 @@ Obstacles = Iterable[str]
 """What stands in a fix's way, from a caller that knows more about this build of DeepSpeed."""
 
 NO_STAGE = "a config with no ZeRO stage from 1 to 3"
-ONE_RANK = "a world size of 1"
+ONE_RANK = "a world size of 1 with no parameter offload, where there is nothing to gather"
 
 
 def fix_applies(engine: Any, fix: str, obstacles: Mapping[str, object], more_obstacles: Obstacles = ()) -> bool:
@@ -58,6 +58,10 @@ def settings_in_the_way(engine: Any, fix: str) -> Iterator[str]:
         **_OWN_OBSTACLES[fix](engine),
     }
     return filter(obstacles.__getitem__, obstacles)
+
+
+def offloads_weights(engine: Any) -> bool:
+    return getattr(engine._config.zero_config.offload_param, "device", "none") != "none"
 
 
 def overlap_setting(engine: Any) -> bool | None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as every_module
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import _StopRecomputationError
 
@@ -155,6 +156,14 @@ def _keys_that_raise(message: str) -> tuple[Any, object]:
         for name in _READ_NO_DATA.split():
             aten.impl(name, torch.library.fallthrough_kernel, _SPARE_KEY)
     return torch._C.DispatchKeySet(key), (every_operator, aten)
+
+
+def count_step_wrappers(optimizer: Any) -> int:
+    """The hooks on its ``step``, and any function that has replaced it but a scheduler's, which only counts."""
+    tables = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    own = vars(optimizer).get("step")
+    is_replaced = own is not None and getattr(own, "__globals__", None) is not vars(torch.optim.lr_scheduler)
+    return sum(map(len, (*tables, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))) + is_replaced
 
 
 def has_views(tensor: torch.Tensor) -> bool:

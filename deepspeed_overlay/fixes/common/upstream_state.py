@@ -5,6 +5,7 @@
 
 from typing import Any
 
+ADAM_RECOMPUTES_A_REPEATED_STEP = False  # whether CPU Adam computes the betas' powers anew for a step's second call
 CONTEXT_DEPTH = "_ds_z3_gathered_param_context_depth"
 GRADIENT_PARTITIONS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 HOOKS_PER_BACKWARD = 1  # that engine.backward() puts on the loss
@@ -45,3 +46,8 @@ def ids_with_gradients(optimizer: Any) -> set[int] | None:
     """The ZeRO-3 optimizer's own record of the weights that have had a gradient in this step, if it goes by one."""
     begun: set[int] = optimizer._offload_boundary_param_ids
     return begun
+
+
+def keep_host_sums_in(optimizer: Any, buffers: list[Any]) -> None:
+    """Gives an offloaded ZeRO-1/2 optimizer each group's memory for the sums between a step's micro-batches."""
+    optimizer.accumulated_grads_in_cpu = buffers

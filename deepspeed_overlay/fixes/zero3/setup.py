@@ -13,7 +13,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
 from ..common import upstream_state
 from ..common.c10d import size_of
-from ..common.coverage import ONE_RANK, Obstacles, fix_applies
+from ..common.coverage import ONE_RANK, Obstacles, fix_applies, offloads_weights
 from ..common.engine_log import report, report_lost_gains
 from ..common.memory import bytes_allowed
 from ..common.rank_check import state_terms
@@ -59,7 +59,7 @@ def set_up_zero3(engine: Any, optimizer: Any, more_obstacles: Obstacles = ()) ->
     trains = optimizer is not offload
     obstacles = {
         type(optimizer).__name__: trains and type(optimizer) is not DeepSpeedZeroOptimizer_Stage3,
-        ONE_RANK: all(dist.get_world_size(param.ds_process_group) == 1 for param in params),
+        ONE_RANK: not offloads_weights(engine) and all(size_of(param.ds_process_group) == 1 for param in params),
         "NVMe offload": any(param.nvme_swapper is not None for param in params),  # zero.Init may have another config
         "quantized weights": any(map(upstream_state.is_quantized, params)),
         "expert parallelism": engine.has_moe_layers,

@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
+from ...fixes.offload.update import with_offloaded_update
 from ...fixes.repairs import leaf_gradients
 from ...fixes.repairs.full_values import own_part, padded
 from ...fixes.repairs.shard_fence import wait_for_shard_writes
 from ...fixes.zero3.gradient_norm import with_the_same_norm
 from ...fixes.zero3.param import note_shard_write
-from ...seams import ANY, RELEASE, Stock
+from ...seams import ANY, OFFLOAD, RELEASE, Stock
 
 ANY.supply(Stage3, "reducer", None)
+ANY.supply(Stage3, "offloaded_update", None)
 
 
 @RELEASE.around(Stage3, "reduce_independent_p_g_buckets_and_remove_grads")
@@ -106,3 +108,48 @@ def set_full_hp_param(stock: Stock, self: Any, value: torch.Tensor, param: Any, 
         stock(self, value, param, optim_state_key)
     if optim_state_key is None:
         note_shard_write(param)
+
+
+OFFLOAD.derive(Stage3, "step", with_offloaded_update)
+
+
+@OFFLOAD.around(Stage3, "unscale_and_clip_grads")
+def unscale_and_clip_grads(stock: Stock, self: Any, sub_group: int, total_norm: Any) -> None:
+    if self.offloaded_update is None:
+        stock(self, sub_group, total_norm)
+    else:
+        gradient = self.fp32_partitioned_groups_flat[sub_group].grad
+        self.offloaded_update.gradients.scale(gradient, lambda: stock(self, sub_group, total_norm))
+
+
+@OFFLOAD.around(Stage3, "_can_copy_back_from_cpu_adam")
+def _can_copy_back_from_cpu_adam(stock: Stock, self: Any, sub_group: int) -> bool:
+    return self.offloaded_update is None and stock(self, sub_group)
+
+
+@OFFLOAD.around(Stage3, "_optimizer_step")
+def _optimizer_step(stock: Stock, self: Any, sub_group: int, **scale: float) -> None:
+    if self.offloaded_update is None:
+        stock(self, sub_group, **scale)
+    else:
+        self.offloaded_update.step_zero3(self, sub_group, lambda: stock(self, sub_group, **scale), **scale)
+
+
+@OFFLOAD.around(Stage3, "_reassign_or_swap_out_partitioned_parameters")
+def copy_to_the_weights(stock: Stock, self: Any, sub_group: int) -> None:
+    if self.offloaded_update is None or not self.offloaded_update.is_stepping:
+        stock(self, sub_group)
+    else:
+        self._unflatten_partitioned_parameters(sub_group)
+
+
+@OFFLOAD.around(Stage3, "get_fp32_grad_partitions")
+@OFFLOAD.around(Stage3, "get_fp32_grad_for_param")
+@OFFLOAD.around(Stage3, "set_fp32_grad_for_param")
+@OFFLOAD.around(Stage3, "get_local_fp32_grad_for_param")
+@OFFLOAD.around(Stage3, "set_local_grad_for_param")
+@OFFLOAD.around(Stage3, "update_fp32_grad_for_param_vectorized")
+def with_fp32_gradients(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self.offloaded_update is not None:
+        self.offloaded_update.gradients.widen()
+    return stock(self, *args, **kwargs)

@@ -1,5 +1,6 @@
 """Seams in DeepSpeed's ``stage_1_and_2.py``."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -8,11 +9,13 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optim
 
 from ...fixes.common.wait_clock import Cause, waits_for
 from ...fixes.guards.backward_hooks import run_last
+from ...fixes.offload.update import with_offloaded_update
 from ...fixes.zero12.update import flat_master_gradient, norms_in_place_of, overflowed
-from ...seams import ANY, RING, Stock, underneath
+from ...seams import ANY, OFFLOAD, RING, Stock, underneath
 
 ANY.supply(Optimizer, "reducer", None)
 ANY.supply(Optimizer, "weight_sync", None)
+ANY.supply(Optimizer, "offloaded_update", None)
 
 _stepping: list[Any] = []  # the optimizer with a weight stream whose step is running
 
@@ -138,3 +141,52 @@ def _with_the_new_weights(stock: Stock, self: Any, *args: Any, **kwargs: Any) ->
 
 for _name in ("enter_backward", "update_lp_params", "offload_states", "destroy"):
     RING.around(Optimizer, _name)(_with_the_new_weights)
+
+
+@OFFLOAD.around(Optimizer, "step")
+def restoring_the_partitions(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    with contextlib.ExitStack() as self._hidden_partitions:
+        return stock(self, *args, **kwargs)
+
+
+OFFLOAD.derive(Optimizer, "step", with_offloaded_update)
+
+
+@OFFLOAD.around(Optimizer, "unscale_and_clip_grads")
+def unscale_and_clip_grads(stock: Stock, self: Any, gradients: list[torch.Tensor], total_norm: Any) -> None:
+    if self.offloaded_update is None or not self.offloaded_update.is_stepping:
+        stock(self, gradients, total_norm)
+    else:
+        self.offloaded_update.gradients.scale(gradients[0], lambda: stock(self, gradients, total_norm))
+
+
+@OFFLOAD.around(Optimizer, "_optimizer_step")
+def _optimizer_step(stock: Stock, self: Any, group: int) -> None:
+    """The copy to the weights comes next, in the middle of ``step``. It is given empty tensors to copy."""
+    if self.offloaded_update is None or not self.offloaded_update.is_stepping:
+        stock(self, group)
+        return
+    self.offloaded_update.step_zero12(self, group, lambda: stock(self, group))
+    nothing, masters, weights = (
+        torch.empty(0),
+        self.single_partition_of_fp32_groups,
+        self.parallel_partitioned_bit16_groups,
+    )
+    self._hidden_partitions.callback(masters.__setitem__, group, masters[group])
+    self._hidden_partitions.callback(weights.__setitem__, group, weights[group])
+    masters[group], weights[group] = nothing, [nothing] * len(weights[group])
+    self.param_buffer_of_bit16_for_cpu_offload_groups = [nothing] * len(masters)
+
+
+@OFFLOAD.around(Optimizer, "reset_cpu_buffers")
+def after_the_last_copy(stock: Stock, self: Any) -> None:
+    if self.offloaded_update is not None and self.offloaded_update.is_stepping:
+        self._hidden_partitions.close()
+    stock(self)
+
+
+@OFFLOAD.around(Optimizer, "_get_offload_gradient_dict")
+def _get_offload_gradient_dict(stock: Stock, self: Any) -> None:
+    stock(self)
+    if self.offloaded_update is not None:
+        self.offloaded_update.show_zero12_gradients(self)

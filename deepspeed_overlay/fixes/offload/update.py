@@ -1,0 +1,133 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Takes the place of DeepSpeedCPUAdam's ``step``, and of the copy to the model's weights that follows it."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from ..common import torch_private
+from ..common.engine_log import announce
+from . import pinned
+from .adam import AdamStep, AdamTensors
+from .gradients import GradientFragments, HostGradients
+from .pieces import PiecewiseAdam
+from .threads import update_threads
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def with_offloaded_update(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a ZeRO optimizer's ``step``."""
+
+    @functools.wraps(step)
+    def call(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        update = optimizer.offloaded_update
+        with contextlib.nullcontext() if update is None else update.stepping():
+            return step(optimizer, *args, **kwargs)
+
+    return call
+
+
+class OffloadedUpdate:
+    """The update of one ZeRO optimizer whose state is on the host. The state stays where Adam itself keeps it.
+
+    A script that hooks, wraps or calls Adam's own ``step`` expects whole fp32 gradients there, and may change the
+    master weights before they are copied. From then on the update is left to that ``step``.
+    """
+
+    def __init__(self, adam: Any, gradients: HostGradients, pieces: PiecewiseAdam, is_pinned: bool) -> None:
+        self.gradients = gradients
+        self.is_stepping = False
+        self._adam = adam
+        self._pieces: PiecewiseAdam | None = pieces  # None once the update is left to Adam
+        self._is_pinned = is_pinned
+        notice = weakref.WeakMethod(self._notice_a_step)  # the script may keep Adam, which doesn't keep the engine
+        handle = adam.register_step_pre_hook(lambda *_: (method := notice()) and method())
+        weakref.finalize(self, handle.remove).atexit = False
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Goes around the ZeRO optimizer's whole step."""
+        with update_threads():
+            if torch_private.count_step_wrappers(self._adam) > 1:
+                self._leave_to_adam()
+            self.gradients.begin_step()
+            self.is_stepping = True
+            try:
+                yield
+            finally:
+                self.is_stepping = False
+                self.gradients.end_step()
+
+    def step_zero12(self, optimizer: Any, group: int, adams_step: Callable[[], object]) -> None:
+        """Updates one parameter group. ``adams_step`` is DeepSpeed's way, without the copy."""
+        master, settings = optimizer.single_partition_of_fp32_groups[group], self._adam.param_groups[group]
+        (weights,) = optimizer.get_bit16_param_group(group)
+        if self._pin_moments(master):
+            optimizer._hp_optimizer_states_linked = False  # the weights' views of the moments are old
+        self._step(master, settings, weights.data, self.gradients.factor_for(master), adams_step)
+        optimizer._lazy_init_hp_params_optimizer_state()
+
+    def step_zero3(
+        self, optimizer: Any, sub_group: int, adams_step: Callable[[], object], grad_scale: float | None = None
+    ) -> None:
+        """As ``step_zero12``. DeepSpeed gives a ``grad_scale`` for fp32 gradients that it has left unscaled."""
+        master = optimizer.fp32_partitioned_groups_flat[sub_group]
+        settings = self._adam.param_groups[optimizer.sub_group_to_group_id[sub_group]]
+        scale = self.gradients.factor_for(master) if grad_scale is None else grad_scale
+        self._pin_moments(master)
+        self._step(master, settings, optimizer.fp16_partitioned_groups_flat[sub_group].data, scale, adams_step)
+
+    def show_zero12_gradients(self, optimizer: Any) -> None:
+        """Call whenever DeepSpeed has made its views of the gradients."""
+        for group, master in enumerate(optimizer.single_partition_of_fp32_groups):
+            views = optimizer.offload_gradient_dict[group]
+            optimizer.offload_gradient_dict[group] = GradientFragments(views, master, self.gradients)
+
+    def _step(
+        self, master: Any, settings: Any, weights: torch.Tensor, scale: float, adams_step: Callable[[], object]
+    ) -> None:
+        if (pieces := self._pieces) is None:
+            adams_step()
+            weights.copy_(master.data)
+            return
+        state = self._adam.state[master]
+        if not state:
+            state["step"] = 0
+            state.update((name, pinned.zeros(master.numel(), master.dtype, self._is_pinned)) for name in _MOMENTS)
+        state["step"] += 1
+        step = AdamStep.of_group(settings, int(state["step"]))
+        tensors = AdamTensors(master.data, master.grad.data, *(state[name].data for name in _MOMENTS))
+        # As the closure of a step with no weights, so that schedulers and profilers see a step.
+        groups, self._adam.param_groups = self._adam.param_groups, []
+        try:
+            self._adam.step(lambda: pieces.step(step, tensors, scale, weights))
+        finally:
+            self._adam.param_groups = groups
+
+    def _pin_moments(self, master: Any) -> bool:
+        """A checkpoint's come in ordinary memory. Returns whether any has moved."""
+        state, has_moved = self._adam.state.get(master), False
+        may_pin = state and self._is_pinned and get_accelerator().is_pinned(master.data)
+        for moment in map(state.get, _MOMENTS) if may_pin else ():
+            if pinned.is_worth_pinning(moment.nbytes) and not get_accelerator().is_pinned(moment):
+                moment.data, has_moved = pinned.pin(moment), True
+                self._is_pinned &= get_accelerator().is_pinned(moment)  # else the driver has refused
+        return has_moved
+
+    def _notice_a_step(self) -> None:
+        if not self.is_stepping and any(group["params"] for group in self._adam.param_groups):
+            self._leave_to_adam()
+
+    def _leave_to_adam(self) -> None:
+        if self._pieces is not None:
+            announce("the offloaded update is left to DeepSpeedCPUAdam, because the script hooks or calls its step")
+            self._pieces = None
+            self.gradients.widen()

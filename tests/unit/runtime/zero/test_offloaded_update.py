@@ -1,0 +1,238 @@
+"""The offloaded update gives DeepSpeedCPUAdam's bits, however the CPU and the device share it."""
+
+import contextlib
+import copy
+import gc
+import warnings
+import weakref
+from unittest import mock
+
+import deepspeed
+import pytest
+import torch
+from deepspeed import utils
+from deepspeed.accelerator import get_accelerator
+from deepspeed.ops.adam import DeepSpeedCPUAdam
+from harness import DistributedTest
+from harness.cpu_adam import small_pieces
+from harness.models import Stack
+from harness.subject import mechanism
+from harness.training import batches, fixes_of, local_weights, make_config, on_stock
+from harness.variants import BF16, FP16, FP32_SUMS, OFFLOAD, UNEVEN
+from simulator import simulate
+
+PATHS = {
+    "zero1": (1, {}),
+    "zero2": (2, {}),
+    "zero3": (3, {"sub_group_size": 3000}),
+    "zero3_weights": (3, {"offload_param": OFFLOAD}),
+}
+CLIPPED = {**BF16, "gradient_clipping": 0.1}
+# Name -> (the config's top level, Adam's arguments, the model's)
+JOBS = {
+    "clipped": (CLIPPED, {"weight_decay": 0.1}, UNEVEN),
+    "one_group": ({**BF16, "gradient_accumulation_steps": 1}, {"groups": 1, "betas": (0.8, 0.95)}, {}),
+    "fp16_overflow": ({**FP16, "gradient_clipping": 1.0}, {"adamw_mode": False, "weight_decay": 0.1}, {}),
+    "fp32": ({"gradient_clipping": 0.1}, {"bias_correction": False}, UNEVEN),
+    "fp32_sums": ({**CLIPPED, **FP32_SUMS}, {}, {}),
+    "unused": ({**CLIPPED, "gradient_accumulation_steps": 3}, {}, {"frozen": [1], "skipped": [3]}),
+}
+
+
+def config_for(path, top_level=CLIPPED, offload=OFFLOAD):
+    stage, zero = PATHS[path]
+    return make_config(stage, {"offload_optimizer": offload, **zero}, **top_level)
+
+
+def build(config, model=None, groups=2, **adam):
+    torch.manual_seed(0)
+    module = Stack(**(model or {}))
+    params = [param for param in module.parameters() if param.requires_grad]
+    split = [{"params": params[::2]}, {"params": params[1::2], "lr": 0.02}]
+    optimizer = DeepSpeedCPUAdam(split if groups == 2 else params, lr=0.01, **adam)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    return deepspeed.initialize(
+        model=module, optimizer=optimizer, lr_scheduler=schedule, config=copy.deepcopy(config)
+    )[0]
+
+
+def run(engine, steps, before_step=lambda engine: None, after_step=lambda engine: None):
+    """Returns the losses, whatever the two functions return, and all that this rank holds at the end."""
+    seen = []
+    for batch in batches(steps * engine.gradient_accumulation_steps(), engine.get_data_types()[0]):
+        seen.append(loss := engine(batch))
+        engine.backward(loss)
+        if is_last := engine.is_gradient_accumulation_boundary():
+            seen.append(before_step(engine))
+        engine.step()
+        seen.append(after_step(engine) if is_last else None)
+    state = [{"master": master, **moments} for master, moments in engine.basic_optimizer.state.items()]
+    assert state and all(own["exp_avg"].any() for own in state)
+    if engine.zero_optimization_stage() == 3:  # older releases leave the padding uninitialised
+        params = [param for param in engine.module.parameters() if param.requires_grad]
+        state = [[own["step"] for own in state], [full_state(param) for param in params]]
+    return seen, state, local_weights(engine)
+
+
+def full_state(param):
+    moments = [utils.safe_get_full_optimizer_state(param, name) for name in ("exp_avg", "exp_avg_sq")]
+    return [utils.safe_get_full_fp32_param(param), *moments]
+
+
+@contextlib.contextmanager
+def with_a_device():
+    """A simulated one where there is no GPU, on which some work is done when the host asks and some isn't."""
+    is_real = get_accelerator().device_name() == "cuda"
+    with contextlib.nullcontext() if is_real else simulate(query=1), small_pieces() as on_the_device:
+        yield on_the_device
+
+
+def as_on_stock(config, job, device_helps=True, **options):
+    """`job` is given a function that builds an engine."""
+    with contextlib.ExitStack() as engines:
+
+        def builder(config, has_update):
+            def make():
+                engines.callback((engine := build(config, **options)).destroy)
+                assert (engine.optimizer.offloaded_update is not None) == has_update
+                return engine
+
+            return make
+
+        expected = job(builder(on_stock(config, overlap_comm=False), has_update=False))
+        with with_a_device() as on_the_device:
+            actual = job(builder(config, has_update=True))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert on_the_device.called == device_helps
+
+
+def weight_of(engine):
+    return engine.module.blocks[2].up.weight
+
+
+def reads_a_gradient(engine):
+    return utils.safe_get_full_grad(weight_of(engine)) if engine.global_steps >= 2 else None
+
+
+def sets_a_gradient(engine):
+    """No 16-bit number has this value."""
+    if engine.global_steps >= 1:
+        shape = getattr(weight_of(engine), "ds_shape", weight_of(engine).shape)
+        utils.safe_set_full_grad(weight_of(engine), torch.full(shape, 0.0123456, device=engine.device))
+
+
+def halves_the_state(engine):
+    master, exp_avg, _ = state = full_state(weight_of(engine))
+    utils.safe_set_full_fp32_param(weight_of(engine), master / 2)
+    utils.safe_set_full_optimizer_state(weight_of(engine), exp_avg / 2, "exp_avg")
+    return state
+
+
+def hooks_adam(engine):
+    def clamp(optimizer, *_):
+        for group in optimizer.param_groups:
+            for master in group["params"]:
+                master.data.clamp_(-0.1, 0.1).sub_(master.grad)
+
+    if engine.global_steps == 2:
+        engine.basic_optimizer.register_step_post_hook(clamp)
+
+
+def steps_adam_itself(engine):
+    if engine.global_steps == 2:
+        engine.basic_optimizer.step()
+
+
+def offloads_and_reloads(engine):
+    if not hasattr(engine.optimizer, "offload_states"):
+        pytest.skip("stock lacks this feature")
+    states = [deepspeed.runtime.zero.offload_config.OffloadStateTypeEnum.contiguous_grad_buffer]
+    engine.optimizer.offload_states(include=states)
+    engine.optimizer.reload_states()
+
+
+SCRIPTS = {
+    "reads_a_gradient": {"before_step": reads_a_gradient},
+    "reads_it_after_the_step": {"after_step": reads_a_gradient},
+    "sets_a_gradient": {"before_step": sets_a_gradient},
+    "halves_the_state": {"after_step": halves_the_state},
+    "hooks_adam": {"after_step": hooks_adam},
+    "steps_adam_itself": {"before_step": steps_adam_itself},
+    "offloads_and_reloads": {"after_step": offloads_and_reloads},
+}
+
+
+class TestOffloadedUpdate(DistributedTest):
+    timeout = 400  # the first compiles CPU Adam
+
+    @pytest.mark.parametrize("path", PATHS)
+    def test_offloaded_parity(self, path):
+        top_level, adam, model = JOBS["clipped"]
+        as_on_stock(config_for(path, top_level), lambda make: run(make(), 3), model=model, **adam)
+
+    @pytest.mark.parametrize("path", ["zero2", "zero3"])
+    @pytest.mark.parametrize("name", list(JOBS)[1:])
+    def test_offloaded_jobs(self, name, path):
+        top_level, adam, model = JOBS[name]
+        steps = 6 if name in ("one_group", "fp16_overflow") else 2
+        as_on_stock(config_for(path, top_level), lambda make: run(make(), steps), model=model, **adam)
+
+    @pytest.mark.parametrize("path", ["zero2", "zero3"])
+    @pytest.mark.parametrize("name", SCRIPTS)
+    def test_offloaded_scripts(self, name, path):
+        config = config_for(path, {**CLIPPED, "gradient_accumulation_steps": 1})
+        as_on_stock(config, lambda make: run(make(), 4, **SCRIPTS[name]))
+
+    @pytest.mark.parametrize("path", ["zero2", "zero3"])
+    def test_offloaded_resume(self, path, tmp_path):
+        def job(make):
+            run(first := make(), 2)
+            first.save_checkpoint(str(tmp_path))
+            (second := make()).load_checkpoint(str(tmp_path))
+            return run(second, 2, after_step=halves_the_state)
+
+        with mock.patch.dict("os.environ", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):  # as 0.15.4 needs
+            as_on_stock(config_for(path), job)
+
+    def test_without_pinned_memory(self):
+        config, is_real = config_for("zero2", offload={"device": "cpu"}), get_accelerator().device_name() == "cuda"
+        config["zero_optimization"]["offload_optimizer"]["pin_memory"] = False
+        as_on_stock(config, lambda make: run(make(), 2), device_helps=not is_real)
+
+    def test_a_device_that_rounds_differently_is_left_out(self):
+        pieces = mechanism("offload.pieces")
+        step = pieces.step_in_torch
+
+        def one_bit_off(settings, correction, *others):
+            step(settings, correction._replace(of_the_root=correction.of_the_root * (1 + 2**-23)), *others)
+
+        with mock.patch.object(pieces, "step_in_torch", one_bit_off), mock.patch.object(pieces, "announce") as said:
+            as_on_stock(config_for("zero2"), lambda make: run(make(), 2), device_helps=False)
+        said.assert_called_once()
+
+    @pytest.mark.parametrize("path", ["zero2", "zero3"])
+    def test_gradients_stay_narrow_and_a_deleted_engine_is_freed(self, path):
+        with small_pieces(), warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*lr_scheduler.step")
+            engine = build(config_for(path))
+            run(engine, 2)
+        adam, update = engine.basic_optimizer, weakref.ref(engine.optimizer.offloaded_update)
+        assert {master.grad.dtype for master in adam.state} == {torch.bfloat16}
+        del engine
+        while gc.collect():
+            pass
+        assert update() is None
+
+
+class TestOffloadOnOneRank(DistributedTest):
+    world_size = 1
+    timeout = 400
+
+    @pytest.mark.parametrize("path", PATHS)
+    def test_offloaded_parity(self, path):
+        def job(make):
+            engine = make()
+            assert bool(fixes_of(engine)) == (engine.optimizer.offloaded_update is not None and path != "zero3")
+            return run(engine, 3)
+
+        as_on_stock(config_for(path), job, model={**UNEVEN, "checkpointing": "non_reentrant", "tied": [5]})
