@@ -75,6 +75,7 @@ _OWN = {
         "runtime/zero/stage3.py": """
             step _optimizer_step unscale_and_clip_grads _reassign_or_swap_out_partitioned_parameters
             _grad_scale_for_cpu_adam _can_copy_back_from_cpu_adam() _setup_for_real_optimizer
+            partition_grads _offload_grad_partition_at_boundary _rigid_state_dict() .FP32_FLAT_GROUPS
             get_fp32_grad_partitions() get_fp32_grad_for_param() set_fp32_grad_for_param()
             get_local_fp32_grad_for_param() set_local_grad_for_param() update_fp32_grad_for_param_vectorized()
         """,

@@ -35,7 +35,7 @@ LIKELY_CATCHERS = {
     "all_gather.py": "nobody_claims read_on_another_stream training[3]",
     "bucket_sender.py": "training[2] several_streams without_overlap earlier_micro_batch",
     "gradient_partition.py": "comes_and_goes",
-    "gradients.py": "widened",
+    "gradients.py": "upcast",
     "host_copies.py": "test_offload",
     "inflight_queue.py": "in_flight training[3]",
     "param.py": "shard_written training[3]",

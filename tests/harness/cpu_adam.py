@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 import importlib.util
 import os
@@ -20,6 +21,7 @@ from .processes import ROOT
 
 SOURCES = ("adam/cpu_adam.cpp", "adam/cpu_adam_impl.cpp", "includes/cpu_adam.h", "includes/simd.h")
 PIECE = 128
+REGISTERED = {}  # the size of the memory at each address that the simulated driver has pinned
 
 
 def share_the_build():
@@ -62,12 +64,16 @@ def small_pieces():
         stack.enter_context(mock.patch.multiple(pieces, **sizes, allocated_bytes=lambda: (0, 2**40)))
         stack.enter_context(mock.patch.object(pieces._DeviceWorker, "start", counted))
         stack.enter_context(mock.patch.object(mechanism("offload.pinned"), "_LEAST_BYTES", 1))
-        for patch in _as_on_a_gpu(pieces) if get_accelerator().device_name() == "cpu" else ():
+        for patch in (
+            _as_on_a_gpu(pieces, mechanism("offload.pinned")) if get_accelerator().device_name() == "cpu" else ()
+        ):
             stack.enter_context(patch)
         yield on_the_device
+        while gc.collect():  # the simulated driver must still be there to unpin
+            pass
 
 
-def _as_on_a_gpu(pieces):
+def _as_on_a_gpu(pieces, pinned):
     """The simulator takes the host's work for the current stream's, and torch's root on a CPU is a bit off."""
     accelerator, switched_to = get_accelerator(), pieces.switched_to
 
@@ -75,6 +81,18 @@ def _as_on_a_gpu(pieces):
         accelerator.current_stream().synchronize()
         return switched_to(stream)
 
+    def register(address, nbytes):
+        REGISTERED[address] = nbytes
+        return True
+
+    def unregister(address):
+        REGISTERED.pop(address, None)
+
+    def is_pinned(tensor):
+        return any(0 <= tensor.data_ptr() - address < nbytes for address, nbytes in REGISTERED.items())
+
+    REGISTERED.clear()
     yield mock.patch.object(pieces, "switched_to", after_the_hosts_work)
-    yield mock.patch.object(accelerator, "is_pinned", lambda _: True)
+    yield mock.patch.object(accelerator, "is_pinned", is_pinned)
+    yield mock.patch.multiple(pinned, _can_register=lambda: True, _register=register, _unregister=unregister)
     yield mock.patch.object(torch, "sqrt", lambda numbers, out: out.copy_(numbers.double().sqrt()))

@@ -270,15 +270,15 @@ class TestFencesOfTheOffloadedUpdate(DistributedTest):
             with mock.patch.object(pieces._Uploads, "send", on_the_host):
                 step(weights)
 
-    def test_gradients_are_widened_once_they_have_arrived(self):
+    def test_gradients_are_upcast_once_they_have_arrived(self):
         with simulate() as device:
-            master, narrow = torch.zeros(LAYER), torch.zeros(LAYER, dtype=torch.bfloat16)
+            master, buffer = torch.zeros(LAYER), torch.zeros(LAYER, dtype=torch.bfloat16)
             master.grad = torch.zeros(LAYER)
-            gradients = mechanism("offload.gradients").HostGradients({master: narrow}, is_pinned=False)
+            gradients = mechanism("offload.gradients").HostGradients({master: buffer}, is_pinned=False)
             device.synchronize()
             with device.stream(device.Stream()):
-                narrow.fill_(1)
-            gradients.widen()
+                buffer.fill_(1)
+            gradients.upcast()
 
     def test_memory_is_unpinned_after_its_last_copy(self):
         pinned, was_done = mechanism("offload.pinned"), []

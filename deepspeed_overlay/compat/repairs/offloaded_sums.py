@@ -128,8 +128,9 @@ def _accumulator(optimizer: Any, param: Any, number: int) -> torch.Tensor:
     if optimizer.low_precision_master_weights_and_grads:
         buffers[number] = own
         return own
-    if own.dtype is not torch.float32 and not hasattr(optimizer, "_restore_cpu_offload_grad_to_gpu"):
-        return own  # the offloaded update's narrow gradient, in a release that has no such method
+    stock_reads_the_buffer = hasattr(optimizer, "_restore_cpu_offload_grad_to_gpu")
+    if own.dtype is not torch.float32 and not stock_reads_the_buffer:
+        return own  # see Note [16-bit gradients]
     if number not in buffers:
         buffer = torch.zeros(param.numel(), dtype=param.dtype, device="cpu")
         buffers[number] = get_accelerator().pin_memory(buffer) if optimizer.cpu_offload_pin_memory else buffer

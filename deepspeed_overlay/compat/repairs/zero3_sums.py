@@ -53,8 +53,8 @@ def completing_the_sums(stock: Stock, self: Any) -> None:
             lacking, upstream_state.gradient_partitions(self, [p.ds_id for p in lacking]), strict=True
         ):
             self.partition_grads([param], [torch.zeros_like(own, device=device)])
-        if self.reduce_and_partition_stream is not None:  # where the step looks for an overflow
-            self.reduce_and_partition_stream.wait_stream(current_stream())
+        if self.reduce_and_partition_stream is not None:  # the step looks for an overflow there, or on the host
+            current_stream().synchronize()
 
 
 @_SEAMS.around(Stage3, "_pre_step")

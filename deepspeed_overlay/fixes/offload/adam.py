@@ -3,6 +3,8 @@
 # DeepSpeed Team
 """DeepSpeedCPUAdam's step on a piece of a partition, with its own bits, on the CPU or on the device.
 
+A kernel here is an instance of the C++ class in which DeepSpeed makes that step.
+
 Note [The same bits on the device]
     The vector code of DeepSpeed's kernel uses only operations that are correctly rounded: multiply, fused
     multiply-add, square root and divide. torch's ``add`` with an ``alpha`` is a fused multiply-add, so
@@ -62,12 +64,12 @@ class CpuKernels:
         type(adam).optimizer_id += count
         self._ids = range(first, first + count)
         self._next = 0
-        for kernel in self._ids:  # each call brings all settings but the mode
+        for kernel in self._ids:  # the rates and betas come with each step
             self._op.create_adam(kernel, 0.0, 0.0, 0.0, 0.0, 0.0, adam.adam_w_mode, False)
         weakref.finalize(self, _destroy, self._op, self._ids).atexit = False
 
     def begin_partition(self, step: AdamStep, sample: AdamTensors) -> None:
-        """Steps ``sample`` in the optimizer's own kernel, which thus stays ready to take the update back."""
+        """Steps ``sample`` in the optimizer's own kernel, so that its powers are current if Adam steps again."""
         self._next = 0
         self._op.adam_update(self._own_id, *step, *sample)
 
@@ -90,7 +92,7 @@ class BiasCorrection(NamedTuple):
     """The two numbers that DeepSpeed's kernel derives from the powers of the betas."""
 
     step_size: float
-    of_the_root: float
+    root_factor: float  # multiplies the root of the second moment
 
 
 class BetaPowers:
@@ -125,7 +127,7 @@ def step_in_torch(
     exp_avg.mul_(step.beta1).add_(gradient, alpha=float(float32(1 - step.beta1)))
     exp_avg_sq.mul_(step.beta2).add_(gradient.mul_(gradient), alpha=float(float32(1 - step.beta2)))
     root = torch.sqrt(exp_avg_sq, out=gradient)
-    denominator = scratch.fill_(step.eps).add_(root, alpha=correction.of_the_root)
+    denominator = scratch.fill_(step.eps).add_(root, alpha=correction.root_factor)
     if step.weight_decay > 0 and is_adamw:
         master.add_(master, alpha=float(float32(-step.lr * step.weight_decay)))
     master.add_(torch.div(exp_avg, denominator, out=scratch), alpha=correction.step_size)

@@ -1,13 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Keeps an offloaded optimizer's gradients on the host in the dtype in which they were summed.
+"""Keeps an offloaded optimizer's gradients on the host in the dtype in which they were accumulated.
 
-Note [Narrow gradients]
-    DeepSpeed widens a 16-bit gradient to fp32 before it crosses to the host, which adds nothing to it. So the
-    ``.grad`` of each master partition is given 16-bit memory, and the update widens and scales it piece by piece. A
-    script can set a gradient to any fp32 value, and finds it scaled after a step. So the first time that a script asks
-    for a gradient, all of them go back to fp32 for good.
+Note [16-bit gradients]
+    DeepSpeed upcasts a 16-bit gradient to fp32 before it crosses to the host, which adds nothing to it. So the
+    ``.grad`` of each master partition is pointed at the 16-bit buffer in which the micro-batches accumulate, and the
+    update upcasts and scales it piece by piece. A script can set a gradient to any fp32 value, and finds it scaled
+    after a step. So the first time that a script asks for a gradient, all of them go back to fp32 for good.
 """
 
 import weakref
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from ..common import upstream_state
 from ..common.torch_private import in_backward, version_of
 from . import pinned
 
@@ -24,30 +25,49 @@ from . import pinned
 class HostGradients:
     """The gradients of one optimizer's master partitions, and the factor by which the latest step scales them."""
 
-    def __init__(self, narrow: Mapping[Any, torch.Tensor], is_pinned: bool) -> None:
-        """``narrow`` has the 16-bit memory for each master partition that can do with it."""
-        self._narrow = dict(narrow)
+    def __init__(self, buffers: Mapping[Any, torch.Tensor], is_pinned: bool) -> None:
+        """``buffers`` has the 16-bit accumulation buffer of each master partition that has one."""
+        self._buffers = dict(buffers)
         self._is_pinned = is_pinned
         self._factor = 1.0
         self._versions_at_step: list[int] = []
-        for master, memory in narrow.items():
-            master.grad.data = memory
+        for master, buffer in buffers.items():
+            master.grad.data = buffer
+
+    def is_zero3_buffer(self, optimizer: Any, sub_group: int) -> bool:
+        """Whether this gradient is the accumulation buffer itself, so that DeepSpeed needn't copy one to the other."""
+        master, first = optimizer.fp32_partitioned_groups_flat[sub_group], optimizer.fp16_groups[sub_group][0]
+        (accumulated,) = upstream_state.gradient_partitions(optimizer, [first.ds_id])  # offload_states may move it
+        return master in self._buffers and bool(accumulated.data_ptr() == master.grad.data_ptr())
 
     def scale(self, gradient: torch.Tensor, scale_in_place: Callable[[], object]) -> None:
-        """``scale_in_place`` is DeepSpeed's unscaling and clipping. For a narrow gradient it is given a 1 to scale."""
+        """``scale_in_place`` is DeepSpeed's unscaling and clipping.
+
+        A 16-bit gradient is replaced by ``[1.0]`` meanwhile, from which the factor is then read.
+        """
         if gradient.dtype is torch.float32:
             scale_in_place()
             return
-        memory, gradient.data = gradient.data, torch.ones(1, dtype=torch.float32, device="cpu")
+        buffer, gradient.data = gradient.data, torch.ones(1, dtype=torch.float32, device="cpu")
         try:
             scale_in_place()
             self._factor = gradient.item()
         finally:
-            gradient.data = memory
+            gradient.data = buffer
 
-    def factor_for(self, master: Any) -> float:
-        """By which the update has yet to multiply this partition's gradient."""
-        return self._factor if master in self._narrow else 1.0
+    def prepare(self, optimizer: Any, master: Any, params: Iterable[Any]) -> float:
+        """Returns the factor by which the update has yet to multiply the gradient of this partition of ``params``.
+
+        If a script steps in the middle of an accumulation, DeepSpeed has neither checked the unfinished sums for
+        overflow nor counted them in the norm. They are left out, as on stock.
+        """
+        if master not in self._buffers:
+            return 1.0
+        for number in map(optimizer.get_param_id, params):
+            if number not in optimizer.norm_for_param_grads:
+                *_, place, numel = optimizer.grad_position[number]
+                master.grad[place : place + numel].zero_()
+        return self._factor
 
     def begin_step(self) -> None:
         self._factor = 1.0
@@ -55,19 +75,20 @@ class HostGradients:
     def end_step(self) -> None:
         self._versions_at_step = self._versions()
 
-    def widen(self) -> None:
-        """See Note [Narrow gradients]. During a backward they are still arriving, and stay where they are."""
-        if not self._narrow or in_backward():
+    def upcast(self) -> None:
+        """See Note [16-bit gradients]. During a backward they are still arriving, and stay where they are."""
+        if not self._buffers or in_backward():
             return
         get_accelerator().synchronize()  # the last of them may still be on their way
         factor = self._factor if self._versions() == self._versions_at_step else 1.0
-        for master in list(self._narrow):
-            wide = pinned.zeros(master.numel(), torch.float32, self._is_pinned)
-            master.grad.data = wide.copy_(master.grad).mul_(factor)
-            del self._narrow[master]
+        for master in list(self._buffers):
+            with torch.inference_mode(False):  # training goes on to write to it
+                in_fp32 = pinned.zeros(master.numel(), torch.float32, self._is_pinned)
+                master.grad = in_fp32.copy_(master.grad).mul_(factor)
+            del self._buffers[master]
 
     def _versions(self) -> list[int]:
-        return [version_of(tensor) for master, memory in self._narrow.items() for tensor in (master.grad, memory)]
+        return [version_of(tensor) for master, buffer in self._buffers.items() for tensor in (master.grad, buffer)]
 
 
 class GradientFragments(list[slice]):
@@ -80,5 +101,12 @@ class GradientFragments(list[slice]):
 
     def __getitem__(self, index: Any) -> Any:
         if (gradients := self._gradients()) is not None:
-            gradients.widen()
+            gradients.upcast()
         return self._master.grad[super().__getitem__(index)]
+
+
+def without_gradient(master: torch.Tensor) -> torch.Tensor:
+    """For a state dict. ``copy.deepcopy`` refuses a tensor whose gradient has another dtype."""
+    alias = master.detach().requires_grad_(master.requires_grad)
+    vars(alias).update(vars(master))
+    return alias

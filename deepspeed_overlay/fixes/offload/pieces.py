@@ -3,8 +3,8 @@
 # DeepSpeed Team
 """Updates an offloaded partition in one pass, piece by piece, on the CPU and on the idle device at once.
 
-The CPU takes pieces from the partition's end. It widens and scales a piece's gradient, steps it, and casts the new
-weights while they are in its cache. They go up while it works on the next piece. The device takes pieces from the
+The CPU takes pieces from the partition's end. It upcasts and scales a piece's gradient, steps it, and casts the new
+weights while they are in its cache. Their copy to the device overlaps the next piece. The device takes pieces from the
 start whenever one of its streams is idle: it fetches their state, steps it, and sends it back. Both give the same
 bits, so the split follows their speeds and changes no result. The last piece is always the CPU's, because the kernel's
 last few elements take a scalar path that rounds differently.
@@ -70,8 +70,10 @@ class _DeviceWorker:
         with switched_to(self.stream):
             for here, there in state:
                 here.copy_(there, non_blocking=True)
-            as_sent = scratch.view(on_host.gradient.dtype)[: len(master)].copy_(on_host.gradient, non_blocking=True)
-            step(AdamTensors(master, gradient.copy_(as_sent).mul_(scale), exp_avg, exp_avg_sq), scratch)
+            in_own_dtype = scratch.view(on_host.gradient.dtype)[: len(master)].copy_(
+                on_host.gradient, non_blocking=True
+            )
+            step(AdamTensors(master, gradient.copy_(in_own_dtype).mul_(scale), exp_avg, exp_avg_sq), scratch)
             weights.copy_(scratch.view(weights.dtype)[: len(master)].copy_(master), non_blocking=True)
             for here, there in state:
                 there.copy_(here, non_blocking=True)
@@ -149,7 +151,7 @@ class PiecewiseAdam:
         sample = self._sample.to(device, copy=True)
         step(AdamTensors(*sample), torch.empty_like(sample[0]))
         sample = sample.cpu()
-        sample[1] = expected[1]  # the gradient, which is no result
+        sample[1] = expected[1]  # the gradient, which only the device overwrites
         if not (is_same := torch.equal(sample, expected)) and not self._has_told_of_other_bits:
             self._has_told_of_other_bits = True
             announce("the CPU makes the offloaded update alone, because the device rounds Adam's step differently")

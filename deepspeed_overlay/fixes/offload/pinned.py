@@ -7,6 +7,7 @@ import contextlib
 import mmap
 import os
 import weakref
+from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -25,7 +26,8 @@ def is_worth_pinning(nbytes: int) -> bool:
 def pin(tensor: torch.Tensor) -> torch.Tensor:
     """As the accelerator's ``pin_memory``."""
     if is_worth_pinning(tensor.nbytes):
-        return zeros(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+        copy = zeros(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+        return copy.data  # a view would hold this memory through its base, even once it is given other data
     pinned: torch.Tensor = get_accelerator().pin_memory(tensor)
     return pinned
 
@@ -37,15 +39,17 @@ def zeros(numel: int, dtype: torch.dtype, is_pinned: bool = True) -> torch.Tenso
         return get_accelerator().pin_memory(ordinary) if is_pinned else ordinary
     pages = mmap.mmap(-1, numel * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     pages.madvise(mmap.MADV_DONTFORK)  # or a data loader's fork would move the pages from under the device
-    with contextlib.suppress(OSError):  # the kernel may have no huge pages
+    with contextlib.suppress(OSError):  # the system may have no huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
-    tensor = torch.frombuffer(pages, dtype=dtype).zero_()  # all threads take the page faults, and not the driver
+    view = memoryview(pages)  # it dies before the pages are unmapped, whereas their own finalizer would run too late
+    tensor = torch.frombuffer(view, dtype=dtype).zero_()  # all threads take the page faults, and not the driver
     if _register(tensor.data_ptr(), tensor.nbytes):
-        weakref.finalize(pages, _unpin, tensor.data_ptr(), os.getpid()).atexit = False
+        weakref.finalize(view, _unpin, tensor.data_ptr(), os.getpid(), pages).atexit = False
     return tensor
 
 
-def _unpin(address: int, process_id: int) -> None:
+def _unpin(address: int, process_id: int, pages: mmap.mmap) -> None:
+    """Holding ``pages`` keeps them mapped until this returns."""
     if os.getpid() == process_id:
         get_accelerator().synchronize()  # after a backward that raised, a copy may still be on its way
         _unregister(address)
@@ -56,12 +60,15 @@ def _can_register() -> bool:
 
 
 def _register(address: int, nbytes: int) -> bool:
-    error = int(torch.cuda.cudart().cudaHostRegister(address, nbytes, 0))  # older accelerators lack it #ignore-cuda
-    if error:
-        with contextlib.suppress(RuntimeError):  # CUDA reports the error once more, at the next kernel
-            torch.ones(1, device=get_accelerator().current_device_name())
-    return not error
+    return _succeeded(torch.cuda.cudart().cudaHostRegister(address, nbytes, 0))  # old releases lack it #ignore-cuda
 
 
 def _unregister(address: int) -> None:
-    torch.cuda.cudart().cudaHostUnregister(address)  # as above #ignore-cuda
+    _succeeded(torch.cuda.cudart().cudaHostUnregister(address))  # as above #ignore-cuda
+
+
+def _succeeded(status: Any) -> bool:
+    if error := int(status):
+        with contextlib.suppress(RuntimeError):  # CUDA reports the error once more, at the next launch
+            torch.ones(1, device=get_accelerator().current_device_name())
+    return not error

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
@@ -39,14 +40,17 @@ def set_up_offload(engine: Any, optimizer: Any, obstacle: str | None = None) -> 
         report(engine, f"keeps DeepSpeed's offloaded update, because of {obstacle}")
         return
     is_pinned = optimizer.offload_optimizer_pin_memory if is_zero3 else optimizer.cpu_offload_pin_memory
-    narrow = _narrow_zero3_gradients(optimizer) if is_zero3 else _narrow_zero12_gradients(optimizer, is_pinned)
+    buffers = _zero3_buffers(optimizer) if is_zero3 else _zero12_buffers(optimizer, is_pinned)
+    for master in masters if is_zero3 and is_pinned else ():  # older releases leave ZeRO-3's unpinned
+        if pinned.is_worth_pinning(master.nbytes) and not get_accelerator().is_pinned(master.data):
+            master.data = pinned.pin(master.data)
     largest_numel = max(master.numel() for master in masters)
     pieces = PiecewiseAdam(optimizer.optimizer, largest_numel, is_zero3 and bool(optimizer.offload_param))
     optimizer.offloaded_update = OffloadedUpdate(
-        optimizer.optimizer, HostGradients(narrow, is_pinned), pieces, is_pinned
+        optimizer.optimizer, HostGradients(buffers, is_pinned), pieces, is_pinned
     )
     if not is_zero3:
-        optimizer.offloaded_update.show_zero12_gradients(optimizer)
+        optimizer.offloaded_update.wrap_gradient_views(optimizer)
     report(engine, f"offload_update is on{'' if is_pinned else ', and with pin_memory the device would help'}")
 
 
@@ -57,23 +61,23 @@ def _offloads_to_cpu_adam(engine: Any, optimizer: Any) -> bool:
     return type(optimizer.optimizer) is DeepSpeedCPUAdam and bool(engine.zero_cpu_offload())
 
 
-def _narrow_zero12_gradients(optimizer: Any, is_pinned: bool) -> Mapping[Any, torch.Tensor]:
-    """The sums between micro-batches share that memory too."""
+def _zero12_buffers(optimizer: Any, is_pinned: bool) -> Mapping[Any, torch.Tensor]:
+    """Gives each master partition one 16-bit buffer, for its gradient and for accumulating it."""
     getattr(optimizer, "param_buffer_of_bit16_for_cpu_offload_groups", []).clear()  # only DeepSpeed's copy needs them
     dtypes = {optimizer.dtype, optimizer.gradient_accumulation_dtype, optimizer._gradient_reduction_buffer_dtype()}
     if len(dtypes) > 1 or optimizer.dtype is torch.float32:
         return {}
     masters = optimizer.single_partition_of_fp32_groups
-    narrow = {master: pinned.zeros(master.numel(), optimizer.dtype, is_pinned) for master in masters}
-    upstream_state.keep_host_sums_in(optimizer, list(narrow.values()))
-    return narrow
+    buffers = {master: pinned.zeros(master.numel(), optimizer.dtype, is_pinned) for master in masters}
+    upstream_state.keep_host_sums_in(optimizer, list(buffers.values()))
+    return buffers
 
 
-def _narrow_zero3_gradients(optimizer: Any) -> Mapping[Any, torch.Tensor]:
-    """DeepSpeed has the sums on the host already, in the order of the master weights."""
-    narrow = {}
+def _zero3_buffers(optimizer: Any) -> Mapping[Any, torch.Tensor]:
+    """DeepSpeed's accumulation buffer is on the host already, in the order of the master weights."""
+    buffers = {}
     for master, params in zip(optimizer.fp32_partitioned_groups_flat, optimizer.fp16_groups, strict=True):
         sums = upstream_state.gradient_partitions(optimizer, [param.ds_id for param in params])
         if {own.dtype for own in sums} in ({torch.bfloat16}, {torch.float16}):
-            narrow[master] = sums[0].as_strided((master.numel(),), (1,))
-    return narrow
+            buffers[master] = sums[0].as_strided((master.numel(),), (1,))
+    return buffers

@@ -56,7 +56,7 @@ class OffloadedUpdate:
     def stepping(self) -> Iterator[None]:
         """Goes around the ZeRO optimizer's whole step."""
         with update_threads():
-            if torch_private.count_step_wrappers(self._adam) > 1:
+            if torch_private.count_step_wrappers(self._adam) > 1:  # one is our own hook
                 self._leave_to_adam()
             self.gradients.begin_step()
             self.is_stepping = True
@@ -66,36 +66,38 @@ class OffloadedUpdate:
                 self.is_stepping = False
                 self.gradients.end_step()
 
-    def step_zero12(self, optimizer: Any, group: int, adams_step: Callable[[], object]) -> None:
-        """Updates one parameter group. ``adams_step`` is DeepSpeed's way, without the copy."""
+    def step_zero12(self, optimizer: Any, group: int, stock_step: Callable[[], object]) -> None:
+        """Updates one parameter group. ``stock_step`` is DeepSpeed's own step for it."""
         master, settings = optimizer.single_partition_of_fp32_groups[group], self._adam.param_groups[group]
         (weights,) = optimizer.get_bit16_param_group(group)
-        if self._pin_moments(master):
+        if group == 0 and any([self._pin_moments(each) for each in optimizer.single_partition_of_fp32_groups]):
             optimizer._hp_optimizer_states_linked = False  # the weights' views of the moments are old
-        self._step(master, settings, weights.data, self.gradients.factor_for(master), adams_step)
+        scale = self.gradients.prepare(optimizer, master, optimizer.params_in_partition[group])
+        self._step(master, settings, weights.data, scale, stock_step)
         optimizer._lazy_init_hp_params_optimizer_state()
 
     def step_zero3(
-        self, optimizer: Any, sub_group: int, adams_step: Callable[[], object], grad_scale: float | None = None
+        self, optimizer: Any, sub_group: int, stock_step: Callable[[], object], grad_scale: float | None = None
     ) -> None:
         """As ``step_zero12``. DeepSpeed gives a ``grad_scale`` for fp32 gradients that it has left unscaled."""
         master = optimizer.fp32_partitioned_groups_flat[sub_group]
         settings = self._adam.param_groups[optimizer.sub_group_to_group_id[sub_group]]
-        scale = self.gradients.factor_for(master) if grad_scale is None else grad_scale
+        factor = self.gradients.prepare(optimizer, master, optimizer.fp16_groups[sub_group])
+        scale = factor if grad_scale is None else grad_scale
         self._pin_moments(master)
-        self._step(master, settings, optimizer.fp16_partitioned_groups_flat[sub_group].data, scale, adams_step)
+        self._step(master, settings, optimizer.fp16_partitioned_groups_flat[sub_group].data, scale, stock_step)
 
-    def show_zero12_gradients(self, optimizer: Any) -> None:
+    def wrap_gradient_views(self, optimizer: Any) -> None:
         """Call whenever DeepSpeed has made its views of the gradients."""
         for group, master in enumerate(optimizer.single_partition_of_fp32_groups):
             views = optimizer.offload_gradient_dict[group]
             optimizer.offload_gradient_dict[group] = GradientFragments(views, master, self.gradients)
 
     def _step(
-        self, master: Any, settings: Any, weights: torch.Tensor, scale: float, adams_step: Callable[[], object]
+        self, master: Any, settings: Any, weights: torch.Tensor, scale: float, stock_step: Callable[[], object]
     ) -> None:
         if (pieces := self._pieces) is None:
-            adams_step()
+            stock_step()
             weights.copy_(master.data)
             return
         state = self._adam.state[master]
@@ -113,7 +115,7 @@ class OffloadedUpdate:
             self._adam.param_groups = groups
 
     def _pin_moments(self, master: Any) -> bool:
-        """A checkpoint's come in ordinary memory. Returns whether any has moved."""
+        """Pins moments that were loaded from a checkpoint. Returns whether any has moved."""
         state, has_moved = self._adam.state.get(master), False
         may_pin = state and self._is_pinned and get_accelerator().is_pinned(master.data)
         for moment in map(state.get, _MOMENTS) if may_pin else ():
@@ -130,4 +132,4 @@ class OffloadedUpdate:
         if self._pieces is not None:
             announce("the offloaded update is left to DeepSpeedCPUAdam, because the script hooks or calls its step")
             self._pieces = None
-            self.gradients.widen()
+            self.gradients.upcast()

@@ -1,10 +1,13 @@
 """Seams in DeepSpeed's ``stage3.py``."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
+from ...fixes.offload.gradients import without_gradient
 from ...fixes.offload.update import with_offloaded_update
 from ...fixes.repairs import leaf_gradients
 from ...fixes.repairs.full_values import own_part, padded
@@ -143,6 +146,30 @@ def copy_to_the_weights(stock: Stock, self: Any, sub_group: int) -> None:
         self._unflatten_partitioned_parameters(sub_group)
 
 
+@OFFLOAD.around(Stage3, "partition_grads")
+def without_a_second_copy(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """It sends each sum to the accumulation buffer and then to the gradient. A copy to a meta tensor does nothing."""
+    if (update := self.offloaded_update) is None:
+        return stock(self, *args, **kwargs)
+    masters = self.fp32_partitioned_groups_flat
+    self.fp32_partitioned_groups_flat = [
+        SimpleNamespace(grad=master.grad.to("meta")) if update.gradients.is_zero3_buffer(self, index) else master
+        for index, master in enumerate(masters)
+    ]
+    try:
+        return stock(self, *args, **kwargs)
+    finally:
+        self.fp32_partitioned_groups_flat = masters
+
+
+@OFFLOAD.around(Stage3, "_rigid_state_dict")
+def _rigid_state_dict(stock: Stock, self: Any) -> Any:
+    state = stock(self)
+    if self.offloaded_update is not None:
+        state[FP32_FLAT_GROUPS] = list(map(without_gradient, state[FP32_FLAT_GROUPS]))
+    return state
+
+
 @OFFLOAD.around(Stage3, "get_fp32_grad_partitions")
 @OFFLOAD.around(Stage3, "get_fp32_grad_for_param")
 @OFFLOAD.around(Stage3, "set_fp32_grad_for_param")
@@ -151,5 +178,5 @@ def copy_to_the_weights(stock: Stock, self: Any, sub_group: int) -> None:
 @OFFLOAD.around(Stage3, "update_fp32_grad_for_param_vectorized")
 def with_fp32_gradients(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     if self.offloaded_update is not None:
-        self.offloaded_update.gradients.widen()
+        self.offloaded_update.gradients.upcast()
     return stock(self, *args, **kwargs)

@@ -179,7 +179,7 @@ def _optimizer_step(stock: Stock, self: Any, group: int) -> None:
 
 
 @OFFLOAD.around(Optimizer, "reset_cpu_buffers")
-def after_the_last_copy(stock: Stock, self: Any) -> None:
+def with_the_partitions_restored(stock: Stock, self: Any) -> None:
     if self.offloaded_update is not None and self.offloaded_update.is_stepping:
         self._hidden_partitions.close()
     stock(self)
@@ -189,4 +189,4 @@ def after_the_last_copy(stock: Stock, self: Any) -> None:
 def _get_offload_gradient_dict(stock: Stock, self: Any) -> None:
     stock(self)
     if self.offloaded_update is not None:
-        self.offloaded_update.show_zero12_gradients(self)
+        self.offloaded_update.wrap_gradient_views(self)

@@ -14,12 +14,13 @@ from deepspeed import utils
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from harness import DistributedTest
-from harness.cpu_adam import small_pieces
+from harness.cpu_adam import REGISTERED, small_pieces
 from harness.models import Stack
 from harness.subject import mechanism
 from harness.training import batches, fixes_of, local_weights, make_config, on_stock
 from harness.variants import BF16, FP16, FP32_SUMS, OFFLOAD, UNEVEN
 from simulator import simulate
+from torch.utils._pytree import tree_map_only
 
 PATHS = {
     "zero1": (1, {}),
@@ -89,19 +90,19 @@ def with_a_device():
 
 def as_on_stock(config, job, device_helps=True, **options):
     """`job` is given a function that builds an engine."""
-    with contextlib.ExitStack() as engines:
 
-        def builder(config, has_update):
-            def make():
-                engines.callback((engine := build(config, **options)).destroy)
-                assert (engine.optimizer.offloaded_update is not None) == has_update
-                return engine
+    def outcome(config, has_update):
+        def make():
+            engines.callback((engine := build(config, **options)).destroy)
+            assert (engine.optimizer.offloaded_update is not None) == has_update
+            return engine
 
-            return make
+        with contextlib.ExitStack() as engines:
+            return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), job(make))
 
-        expected = job(builder(on_stock(config, overlap_comm=False), has_update=False))
-        with with_a_device() as on_the_device:
-            actual = job(builder(config, has_update=True))
+    expected = outcome(on_stock(config, overlap_comm=False), has_update=False)
+    with with_a_device() as on_the_device:
+        actual = outcome(config, has_update=True)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert on_the_device.called == device_helps
 
@@ -111,7 +112,8 @@ def weight_of(engine):
 
 
 def reads_a_gradient(engine):
-    return utils.safe_get_full_grad(weight_of(engine)) if engine.global_steps >= 2 else None
+    with torch.inference_mode():
+        return utils.safe_get_full_grad(weight_of(engine)) if engine.global_steps >= 2 else None
 
 
 def sets_a_gradient(engine):
@@ -143,6 +145,12 @@ def steps_adam_itself(engine):
         engine.basic_optimizer.step()
 
 
+def copies_the_state(engine):
+    if engine.zero_optimization_stage() == 3:
+        return [len(master) for master in copy.deepcopy(engine.optimizer.state_dict())["fp32_flat_groups"]]
+    return None
+
+
 def offloads_and_reloads(engine):
     if not hasattr(engine.optimizer, "offload_states"):
         pytest.skip("stock lacks this feature")
@@ -156,6 +164,7 @@ SCRIPTS = {
     "reads_it_after_the_step": {"after_step": reads_a_gradient},
     "sets_a_gradient": {"before_step": sets_a_gradient},
     "halves_the_state": {"after_step": halves_the_state},
+    "copies_the_state": {"after_step": copies_the_state},
     "hooks_adam": {"after_step": hooks_adam},
     "steps_adam_itself": {"before_step": steps_adam_itself},
     "offloads_and_reloads": {"after_step": offloads_and_reloads},
@@ -189,39 +198,52 @@ class TestOffloadedUpdate(DistributedTest):
             run(first := make(), 2)
             first.save_checkpoint(str(tmp_path))
             (second := make()).load_checkpoint(str(tmp_path))
-            return run(second, 2, after_step=halves_the_state)
+            outcome = run(second, 2, after_step=halves_the_state)
+            second.save_checkpoint(str(tmp_path))
+            return outcome
 
         with mock.patch.dict("os.environ", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):  # as 0.15.4 needs
             as_on_stock(config_for(path), job)
 
+    def test_a_step_in_the_middle_of_an_accumulation(self):
+        def job(make):
+            run(engine := make(), 1)
+            engine.backward(engine(batches(1, torch.bfloat16)[0]))
+            engine.set_gradient_accumulation_boundary(True)
+            engine.step()
+            return local_weights(engine)
+
+        as_on_stock(config_for("zero2"), job)
+
     def test_without_pinned_memory(self):
-        config, is_real = config_for("zero2", offload={"device": "cpu"}), get_accelerator().device_name() == "cuda"
-        config["zero_optimization"]["offload_optimizer"]["pin_memory"] = False
-        as_on_stock(config, lambda make: run(make(), 2), device_helps=not is_real)
+        config = config_for("zero2", offload={"device": "cpu", "pin_memory": False})
+        as_on_stock(config, lambda make: run(make(), 2), device_helps=False)
 
     def test_a_device_that_rounds_differently_is_left_out(self):
         pieces = mechanism("offload.pieces")
         step = pieces.step_in_torch
 
         def one_bit_off(settings, correction, *others):
-            step(settings, correction._replace(of_the_root=correction.of_the_root * (1 + 2**-23)), *others)
+            step(settings, correction._replace(root_factor=correction.root_factor * (1 + 2**-23)), *others)
 
         with mock.patch.object(pieces, "step_in_torch", one_bit_off), mock.patch.object(pieces, "announce") as said:
             as_on_stock(config_for("zero2"), lambda make: run(make(), 2), device_helps=False)
         said.assert_called_once()
 
     @pytest.mark.parametrize("path", ["zero2", "zero3"])
-    def test_gradients_stay_narrow_and_a_deleted_engine_is_freed(self, path):
+    def test_the_host_holds_14_bytes_a_weight_until_the_engine_is_deleted(self, path):
         with small_pieces(), warnings.catch_warnings():
             warnings.filterwarnings("error", ".*lr_scheduler.step")
-            engine = build(config_for(path))
-            run(engine, 2)
-        adam, update = engine.basic_optimizer, weakref.ref(engine.optimizer.offloaded_update)
-        assert {master.grad.dtype for master in adam.state} == {torch.bfloat16}
-        del engine
-        while gc.collect():
-            pass
-        assert update() is None
+            run(engine := build(config_for(path)), 2)
+            adam, update = engine.basic_optimizer, weakref.ref(engine.optimizer.offloaded_update)
+            assert {master.grad.dtype for master in adam.state} == {torch.bfloat16}
+            if get_accelerator().device_name() == "cpu":  # ZeRO-2 also pins room for its largest weight
+                assert 14 <= sum(REGISTERED.values()) / sum(map(len, adam.state)) < 15
+            del engine
+            while gc.collect():
+                pass
+            assert update() is None
+            del adam
 
 
 class TestOffloadOnOneRank(DistributedTest):
