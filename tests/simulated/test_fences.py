@@ -74,6 +74,18 @@ class TestFences(DistributedTest):
             all_reduce = [operation for operation in device.timeline.operations if operation.name == "all_reduce"][-1]
             assert all_reduce.done_by(device.timeline.host)
 
+    def test_metadata_takes_no_memory_that_compute_still_reads(self):
+        with simulate() as device:
+            ranks = mechanism("common.rank_sync").RankSync(None, stream := device.Stream())
+            for count in (2, 100):
+                device.synchronize()
+                with device.stream(stream):
+                    gradient = torch.ones(400)
+                device.synchronize()
+                gradient.sum()
+                del gradient
+                assert ranks.max([deepspeed.comm.get_rank()] * count) == [1] * count
+
     @pytest.mark.parametrize("stage", [2, 3])
     def test_training(self, stage):
         with simulate():

@@ -5,6 +5,11 @@
 
 Only the check at the start of a job and the search for a deadlock go through the rendezvous store instead. They
 concern ranks that may never join a collective.
+
+Note [Memory for the metadata]
+    A metadata all-reduce doesn't wait for compute. So it must not allocate on ZeRO-1/2's reduction stream, where it
+    could be given the memory of a gradient that compute has yet to read. It keeps one buffer instead, and waits for
+    compute only when that has to grow.
 """
 
 import contextlib
@@ -76,25 +81,27 @@ class RankSync:
         self.group = group
         self._stream = stream
         self._device = torch.device(get_accelerator().current_device_name())
-        # This keeps a segment of the allocator, so that the next all-reduce finds room on a full device.
-        with _on(stream):
-            self._latest = torch.empty(1, device=self._device)
+        self._memory = self._allocate(512)  # so the first all-reduces find room even on a full device
 
     @waits_for(Cause.RANKS)
     def start_max(self, numbers: Sequence[int], dtype: torch.dtype = torch.int64) -> PendingMax:
         """The stream waits for the other ranks. On a CPU the host does."""
+        if len(self._memory) < (nbytes := len(numbers) * dtype.itemsize):
+            self._memory = self._allocate(2 * nbytes)
         with _on(self._stream):
-            on_host = self._upload(numbers, dtype)
-            dist.all_reduce(self._latest, op=dist.ReduceOp.MAX, group=self.group)
-            on_host.copy_(self._latest, non_blocking=True)
+            on_host = self._on_host(numbers, dtype)
+            on_device = self._memory[:nbytes].view(dtype).copy_(on_host, non_blocking=True)
+            dist.all_reduce(on_device, op=dist.ReduceOp.MAX, group=self.group)
+            on_host.copy_(on_device, non_blocking=True)
             has_streams = not get_accelerator().is_synchronized_device()
             return PendingMax(on_host, record_event(current_stream()) if has_streams else None)
 
     def start_polled_max(self, numbers: Sequence[int]) -> PolledMax:
+        """It may stay unread, and so has memory of its own. No other stream may use what this one allocates."""
         with _on(self._stream):
-            self._upload(numbers, torch.int64)
-            work = dist.all_reduce(self._latest, op=dist.ReduceOp.MAX, group=self.group, async_op=True)
-        return PolledMax(self._latest, self._stream, work)
+            on_device = self._on_host(numbers, torch.int64).to(self._device, non_blocking=True, copy=True)
+            work = dist.all_reduce(on_device, op=dist.ReduceOp.MAX, group=self.group, async_op=True)
+        return PolledMax(on_device, self._stream, work)
 
     def max(self, numbers: Sequence[int], dtype: torch.dtype = torch.int64) -> list[int]:
         return self.start_max(numbers, dtype).result()
@@ -133,11 +140,16 @@ class RankSync:
             texts = all_gather_objects(text, self.group)
         return [json.loads(text) for text in dict.fromkeys(texts) if text != "null"], False
 
-    def _upload(self, numbers: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Puts them in ``_latest`` without making the host wait. Returns the tensor on the host."""
-        on_host = torch.tensor(numbers, dtype=dtype, device="cpu", pin_memory=self._device.type == "cuda")
-        self._latest = on_host.to(self._device, non_blocking=True)
-        return on_host
+    def _on_host(self, numbers: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Pinned, so that copying them doesn't make the host wait."""
+        return torch.tensor(numbers, dtype=dtype, device="cpu", pin_memory=self._device.type == "cuda")
+
+    def _allocate(self, nbytes: int) -> torch.Tensor:
+        """See Note [Memory for the metadata]."""
+        if self._stream is not None:
+            self._stream.wait_stream(current_stream())
+        with _on(self._stream), torch.inference_mode(False):
+            return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
 
 
 def _on(stream: Stream) -> contextlib.AbstractContextManager[Any]:

@@ -25,12 +25,16 @@ def stall():
 
 @contextlib.contextmanager
 def late_reductions():
-    def reduce(*args, real=dist.reduce, **kwargs):
-        stall()
-        return real(*args, **kwargs)
+    """Yields the sizes of the calls. A mock would keep their tensors, and so hide a reuse of that memory."""
+    sizes, real = [], dist.reduce
 
-    with mock.patch.object(dist, "reduce", side_effect=reduce) as calls:
-        yield calls
+    def reduce(tensor, *args, **kwargs):
+        sizes.append(tensor.numel())
+        stall()
+        return real(tensor, *args, **kwargs)
+
+    with mock.patch.object(dist, "reduce", reduce):
+        yield sizes
 
 
 class Deep(torch.nn.Sequential):
@@ -58,10 +62,10 @@ class StallsInBackward(torch.autograd.Function):
 class TwoStreams(torch.nn.Module):
     """One bucket has both gradients. The side stream's is late, and the main stream's completes the bucket."""
 
-    def __init__(self):
+    def __init__(self, stream=None):
         super().__init__()
         self.early, self.late = (torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))
-        self.stream = get_accelerator().Stream()
+        self.stream = stream or get_accelerator().Stream()
 
     def forward(self, x):
         main, early = get_accelerator().current_stream(), self.early(x)
@@ -117,14 +121,14 @@ class TestOverlappedReductions(DistributedTest):
         """See #5606."""
         if get_accelerator().device_name() != "cuda":
             pytest.skip("needs streams")
-        with late_reductions() as calls:
+        with late_reductions() as sizes:
             weights = train(Deep, stage, True, zero_overlay={"reduce_budget": "1GB"})
-        assert calls.called and torch.equal(weights, train(Deep, stage, False, **STOCK))
+        assert sizes and torch.equal(weights, train(Deep, stage, False, **STOCK))
 
     def test_a_bucket_waits_for_every_stream_that_fills_it(self, stage):
         """See #8061."""
         if get_accelerator().device_name() != "cuda":
             pytest.skip("needs streams")
         weights = train(TwoStreams, stage, True, bucket=10**6)
-        with mock.patch.object(get_accelerator(), "Stream", lambda **_: get_accelerator().current_stream()):
-            assert torch.equal(weights, train(TwoStreams, stage, False, bucket=10**6, **STOCK))
+        expected = train(lambda: TwoStreams(get_accelerator().current_stream()), stage, False, bucket=10**6, **STOCK)
+        assert torch.equal(weights, expected)
