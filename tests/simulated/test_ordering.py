@@ -10,7 +10,7 @@ import torch
 from harness import DistributedTest
 from harness.faults import with_room
 from harness.lifetimes import step
-from harness.models import WIDTH, Experts
+from harness.models import WIDTH, Experts, Stack
 from harness.race_cases import DEEP, ONE_BLOCK, SLOT_BYTES
 from harness.subject import mechanism
 from harness.training import (
@@ -71,6 +71,19 @@ class TestZero12(DistributedTest):
     @pytest.mark.parametrize("stage", [1, 2])
     def test_backward_waits_for_nothing_within_the_budget(self, stage):
         assert reductions_in_flight(traced_micro_batch(budgeted(stage, BLOCKS))[0]) == list(range(BLOCKS))
+
+    def test_nor_does_a_compiled_backward(self):
+        def compiled():
+            model = Stack(**DEEP)
+            for block in model.blocks:
+                block.compile(backend="aot_eager")
+            return model
+
+        with torch.compiler.set_stance("default"), engine_for(budgeted(2, BLOCKS), compiled) as engine:
+            step(engine)  # the compiler can't trace under the simulator
+            counts = reductions_in_flight(traced_micro_batch(budgeted(2, BLOCKS), compiled)[0])
+        torch.compiler.reset()
+        assert counts == list(range(BLOCKS))
 
     def test_stock_waits_at_every_launch(self):
         assert max(reductions_in_flight(traced_micro_batch(on_stock(budgeted(2, BLOCKS)))[0])) == 1
