@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .network import FREE, Link
+from .links import FREE, MACHINES, Link
 
 CLIPPING = 1.0
 
@@ -63,6 +63,7 @@ LINKS = {
     "50": Link(50),
     "25": Link(25),
     "slow": Link(300, late_ms=167, late_reductions=2),  # 334 ms of waiting in each backward
+    **MACHINES,
 }
 
 
@@ -142,7 +143,7 @@ JOBS = {
     "V": replace(_fine_tune({"stage": 3}, 4), no_image="skips", links=["300", "25"]),
     "V-dummy": replace(_fine_tune({"stage": 3}, 4), no_image="dummy", links=["300", "25"]),
     "G": replace(_fine_tune({"stage": 3}, 1), batch=(1, 512), generates=32, links=["300"]),
-    "O": _overlap_job(list(LINKS)),
+    "O": _overlap_job([link for link in LINKS if link not in MACHINES]),
     "O-auto": _overlap_job(["free", "late", "300", "50", "25"], reduce_bucket_size=SHAPES["7b"]["hidden_size"] ** 2),
     "O-scattered": _overlap_job(["late"], contiguous_gradients=False),
     "O-owner": _overlap_job(["late", "25"], use_multi_rank_bucket_allreduce=False),

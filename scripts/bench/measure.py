@@ -12,7 +12,8 @@ import psutil
 import torch
 
 from .jobs import Job
-from .network import FREE, network
+from .links import FREE
+from .network import network
 from .peers import join_emulated_world
 from .recording import begin_memory_history, record
 from .rivals import RIVALS

@@ -1,42 +1,11 @@
-"""The one link between this rank and its emulated peers: what a collective costs, and whose turn it is."""
+"""The one link between this rank and its emulated peers: what has crossed it, and whose turn it is."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-RING_STEP_MS = 0.02 / 7
-
-# On n ranks, the bytes on the link for each byte of the whole buffer, as in nccl-tests.
-FACTORS = {
-    "all_reduce": lambda n: 2 * (n - 1) / n,
-    "all_gather": lambda n: (n - 1) / n,
-    "reduce_scatter": lambda n: (n - 1) / n,
-    "reduce": lambda n: 1.0,
-    "broadcast": lambda n: 1.0,
-}
-
-
-def latency_ms(ranks: int) -> float:
-    """One trip round a ring: 0.02 ms on 8 ranks, 0.18 on 64 and 1.46 on 512. NCCL's trees can be quicker."""
-    return (ranks - 1) * RING_STEP_MS
-
-
-@dataclass(frozen=True)
-class Link:
-    gigabytes_per_second: float  # bus bandwidth
-    late_ms: float = 0  # added to the first reductions of each backward
-    late_reductions: int = 1
-
-    def milliseconds(self, link_bytes: float, latency: float) -> float:
-        if math.isinf(self.gigabytes_per_second):
-            return 0
-        return latency + link_bytes / self.gigabytes_per_second / 1e6
-
-
-FREE = Link(math.inf)
+from .links import FREE, Group, Link
 
 
 class Network:
@@ -68,14 +37,17 @@ class Network:
     def begin_backward(self) -> None:
         self.owed = self.link.late_reductions if self.link.late_ms else 0
 
-    def charge(self, link_bytes: float, ranks: int, late: bool = False, launch: bool = True) -> float:
+    def charge(
+        self, link_bytes: float, group: Group, is_all_reduce: bool = False, late: bool = False, launch: bool = True
+    ) -> float:
         """Counts a collective and returns its milliseconds. One that joins another's ``launch`` adds only bytes."""
-        if ranks == 1:
+        if group.ranks == 1:
             return 0
         self.sent += link_bytes
         self.collectives += launch
         self.owed -= late
-        return self.link.milliseconds(link_bytes, launch * latency_ms(ranks)) + late * self.link.late_ms
+        paid = 0 if launch else self.link.milliseconds(0, group, is_all_reduce)
+        return self.link.milliseconds(link_bytes, group, is_all_reduce) - paid + late * self.link.late_ms
 
     def occupy(self, ms: float) -> None:
         """Holds the current stream until the link is idle, and then both for ``ms``."""

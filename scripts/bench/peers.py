@@ -16,7 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .network import FACTORS, network
+from .links import FACTORS, RANKS_OF_A_NODE, Group
+from .network import network
 
 Tensors = Sequence[torch.Tensor]
 
@@ -104,12 +105,18 @@ class EmulatedPeers(dist.ProcessGroup):
     def group_name(self) -> Any:
         return dist.distributed_c10d._world.pg_names[self]
 
+    @functools.cached_property
+    def _group(self) -> Group:
+        """torch records a group's ranks only once it has made the group."""
+        members = dist.distributed_c10d._world.pg_group_ranks.get(self, range(self._ranks))
+        return Group(self._ranks, len({rank // RANKS_OF_A_NODE for rank in members}))
+
     def _run(
         self, name: str, opts: Any, tensors: Tensors, link_bytes: float, fill: Callable[[], Any] = tuple
     ) -> _Work:
         """The first of ``tensors`` is the message."""
         late = network.owed > 0 and self._reduces(name) and _carries_gradients(tensors, opts)
-        ms = network.charge(link_bytes, self._ranks, late, launch=not self._coalesced)
+        ms = network.charge(link_bytes, self._group, name == "allreduce", late, launch=not self._coalesced)
         if ms and network.labels is not None:
             network.labels.append(_label(name, tensors, self._ranks))
         work = _Work()

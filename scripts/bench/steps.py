@@ -16,13 +16,14 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # leaves CUDA untouched here,
 import torch
 
 from .jobs import JOBS, LINKS, SHAPES, Job
+from .links import MACHINES
 from .measure import Family, Row, Series
 from .rivals import RIVALS, can_run
 from .turns import medians_of, take_turns
 
 GIGABYTE_COLUMNS = ("resident", "above", "peak", "first", "reserved", "host", "sent")
 HEADER = (
-    f"{'job':<13}{'link':<6}{'system':<11}{'ms':>7}{'range':>12}"
+    f"{'job':<13}{'link':<7}{'system':<11}{'ms':>7}{'range':>12}"
     + "".join(f"{column:>9}" for column in GIGABYTE_COLUMNS)
     + f"{'collectives':>13}{'budget':>8}"
 )
@@ -34,12 +35,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--systems", nargs="+", choices=["stock", "overlay", "patches", *RIVALS], default=["stock", "overlay"]
     )
-    parser.add_argument("--links", nargs="+", choices=LINKS, help="GB/s, free, late or slow (default: each job's own)")
+    parser.add_argument("--links", nargs="+", choices=LINKS, help="a flat link or a machine (default: each job's own)")
     parser.add_argument("--steps", type=int, help="steps to take the median of (default: 3 for W and L, else 5)")
     parser.add_argument(
         "--turns", type=int, default=1, help="if above 1, the systems of a job share the GPU and take that many turns"
     )
-    parser.add_argument("--ranks", type=int, choices=[8, 64, 512], default=8)
+    parser.add_argument("--ranks", type=int, choices=[8, 16, 32, 64, 512], help="default: the machine's, or 8")
     parser.add_argument("--shape", choices=SHAPES, default="7b")
     parser.add_argument("--zero", type=json.loads, default={}, metavar="JSON", help="more of zero_optimization")
     parser.add_argument("--zero-overlay", type=json.loads, default={}, metavar="JSON", help="the zero_overlay block")
@@ -50,6 +51,10 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.turns < 1 or (args.steps is not None and args.steps < 1):
         parser.error("--steps and --turns must be at least 1")
+    sizes = {MACHINES[link].ranks for link in args.links or () if link in MACHINES} | {args.ranks} - {None}
+    if len(sizes) > 1:
+        parser.error(f"one run has one number of ranks, and these machines or --ranks have {sorted(sizes)}")
+    args.ranks = max(sizes, default=8)
     if not isinstance(args.zero, dict):
         parser.error("--zero must be a JSON object")
     if "patches" in args.systems and not (args.patched_tree and (args.patched_tree / "deepspeed").is_dir()):
@@ -66,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
 def format_row(row: Row) -> str:
     spread = f"{row['fastest']:.0f}-{row['slowest']:.0f}"
     gigabytes = "".join(f"{row[column]:9.2f}" for column in GIGABYTE_COLUMNS)
-    names = f"{row['job']:<13}{row['link']:<6}{row['system']:<11}"
+    names = f"{row['job']:<13}{row['link']:<7}{row['system']:<11}"
     return f"{names}{row['ms']:7.0f}{spread:>12}{gigabytes}{row['collectives']:13.0f}{row['budget'] or '':>8}"
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from .jobs import LINKS, Job
-from .network import FREE, network
+from .links import FREE
+from .network import network
 from .systems import Trainer
 
 Figures = dict[str, Any]

@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from deepspeed_overlay.report.trace_events import Collector, Message, Work
 from scripts.bench import peers
-from scripts.bench.network import FREE, Link, Network
+from scripts.bench.links import FREE, MACHINES, Group, Link
+from scripts.bench.network import Network
 from scripts.bench.recording import label_collectives
 
 ROOT = Path(peers.__file__).parents[2]
@@ -81,10 +82,20 @@ def test_bytes_on_the_link(network, n):
 
 @pytest.mark.parametrize(("ranks", "latency"), [(8, 0.02), (64, 0.18), (512, 1.46)])
 def test_time_is_latency_plus_bytes_over_bandwidth(network, ranks, latency):
-    assert network.charge(1e9, ranks) == 0
+    assert network.charge(1e9, Group(ranks, ranks // 8)) == 0
     network.use(Link(25))
-    assert network.charge(1e9, ranks) == pytest.approx(40 + latency)
-    assert network.charge(1e9, ranks, launch=False) == pytest.approx(40)
+    assert network.charge(1e9, Group(ranks, ranks // 8)) == pytest.approx(40 + latency)
+    assert network.charge(1e9, Group(ranks, ranks // 8), launch=False) == pytest.approx(40)
+
+
+@pytest.mark.parametrize(("members", "ms"), [(range(8), 2.47), (range(16), 78.32), ([0, 8], 333.38)])
+def test_a_group_within_a_node_or_across_two(network, monkeypatch, members, ms):
+    world, charged = group(len(members)), []
+    monkeypatch.setitem(dist.distributed_c10d._world.pg_group_ranks, world, dict.fromkeys(members))
+    monkeypatch.setattr(network, "charge", lambda *args, **_: charged.append(args))
+    world.all_gather_single(ones(), ones(NUMEL // len(members)))
+    ((link_bytes, *call, _),) = charged
+    assert MACHINES["eth2"].milliseconds(link_bytes * 1e9 / (4 * NUMEL), *call) == pytest.approx(ms, abs=0.01)
 
 
 def test_only_gradients_are_late(network):
