@@ -66,6 +66,7 @@ _OWN = {
         "runtime/zero/linear.py": "LinearFunctionForZeroStage3.forward LinearFunctionForZeroStage3.backward",
     },
     "offload_update": {
+        "ops/csrc/includes/cpu_adam.h": ".increase",  # a word that came with its present way of counting steps
         "ops/adam/cpu_adam.py": "step DeepSpeedCPUAdam.__init__() .optimizer_id .create_adam .destroy_adam",
         "runtime/zero/stage_1_and_2.py": """
             step _optimizer_step unscale_and_clip_grads reset_cpu_buffers initialize_optimizer_states

@@ -192,7 +192,7 @@ class TestZero12(DistributedTest):
         config = make_config(2, zero, gradient_accumulation_steps=accumulation)
         with mock.patch.multiple(mechanism("zero12.setup"), _BUCKET_BYTES=WEIGHT_BYTES, BATCH_BYTES_PER_RANK=0):
             ours, stocks = peak(config, "late"), peak(on_stock(config), "early")  # where stock needs least
-        assert ours <= stocks + 1000, (ours, stocks)  # the used-parameter map has two numbers for each weight
+        assert ours <= stocks + 2000, (ours, stocks)  # the metadata all-reduces keep two small buffers
 
     def test_peak_is_at_most_the_budget_above_stock(self):
         budget = 4 * WEIGHT_BYTES

@@ -99,7 +99,8 @@ class RankSync:
     def start_polled_max(self, numbers: Sequence[int]) -> PolledMax:
         """It may stay unread, and so has memory of its own. No other stream may use what this one allocates."""
         with _on(self._stream):
-            on_device = self._on_host(numbers, torch.int64).to(self._device, non_blocking=True, copy=True)
+            on_device = torch.empty(len(numbers), dtype=torch.int64, device=self._device)
+            on_device.copy_(self._on_host(numbers, torch.int64), non_blocking=True)
             work = dist.all_reduce(on_device, op=dist.ReduceOp.MAX, group=self.group, async_op=True)
         return PolledMax(on_device, self._stream, work)
 

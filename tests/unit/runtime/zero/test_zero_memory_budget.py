@@ -3,12 +3,12 @@
 # DeepSpeed Team
 """A memory budget keeps ZeRO-3's weights gathered between micro-batches, and changes no bit."""
 
+import importlib
 from unittest import mock
 
 import deepspeed
 import torch
 
-from deepspeed_overlay.fixes.zero3.all_gather import AllGatherer
 from unit.common import DistributedTest
 
 
@@ -24,8 +24,10 @@ def train(budget):
         "zero_allow_untested_optimizer": True,
     }
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1), config=config)
+    beside = type(engine.optimizer.reducer).__module__  # the copy of the fixes that this engine uses
+    gatherer = importlib.import_module("..all_gather", beside).AllGatherer
     for batch in torch.randn(8, 4, 16).to(engine.device):
-        with mock.patch.object(AllGatherer, "start", autospec=True, side_effect=AllGatherer.start) as gathers:
+        with mock.patch.object(gatherer, "start", autospec=True, side_effect=gatherer.start) as gathers:
             engine.backward(engine(batch).square().mean())
         engine.step()
     weights = list(map(deepspeed.utils.safe_get_full_fp32_param, model.parameters()))
