@@ -23,7 +23,7 @@ SHAPE = SHAPES["7b"] | {
     key: SHAPES["7b"][key] // NARROWER for key in ("hidden_size", "intermediate_size", "vocab_size")
 }
 _BYTE_CONSTANTS = {
-    "zero3.sizes": "BATCH_BYTES_PER_RANK",
+    "zero3.sizes": "_BATCH_BYTES_PER_RANK",
     "common.collectives": "_COALESCED_BYTES_PER_RANK",
 }
 

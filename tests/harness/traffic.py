@@ -8,6 +8,8 @@ import deepspeed.comm
 import torch
 from simulator.collectives import COALESCED, COALESCED_REDUCTION
 
+from .subject import mechanism
+
 
 @dataclasses.dataclass
 class Traffic:
@@ -69,3 +71,55 @@ def traffic():
         for (owner, name), spy in spies.items():
             stack.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name), spy)))
         yield since_last_call
+
+
+@contextlib.contextmanager
+def coalesced(kind, before=lambda: None):
+    """Yields a list of the number of tensors in each "all_gather" or "reduce_scatter" that was given several."""
+    flat, counts = mechanism("common.collectives").FLAT, []
+    real = getattr(flat, kind)
+
+    def call(outputs, sources, group):
+        if len(outputs) > 1:
+            before()
+            counts.append(len(outputs))
+        real(outputs, sources, group)
+
+    with mock.patch.object(flat, kind, call):
+        yield counts
+
+
+@contextlib.contextmanager
+def bytes_leaving_a_node(ranks_in_a_node):
+    """Yields a function that returns the bytes of weights and gradients that NCCL would send out of the mean node."""
+    backend, total = deepspeed.comm.comm.cdb, [0.0]
+
+    def watched(name, bytes_of):
+        real = getattr(backend, name)
+
+        def call(*args, **kwargs):
+            ranks = torch.distributed.get_process_group_ranks(kwargs.get("group") or torch.distributed.group.WORLD)
+            tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+            if (nodes := len({rank // ranks_in_a_node for rank in ranks})) > 1:
+                total[0] += (
+                    bytes_of(tensors, len(ranks)) * nodes / len(ranks)
+                )  # one rank of a node sends for its group
+            return real(*args, **kwargs)
+
+        return mock.patch.object(backend, name, call)
+
+    def ring(tensors, ranks):
+        return max(tensor.nbytes for tensor in tensors) * (ranks - 1) / ranks
+
+    def mean_over_nodes():
+        summed = torch.tensor(total, device=deepspeed.get_accelerator().current_device_name())
+        deepspeed.comm.all_reduce(summed)
+        return summed.item() * ranks_in_a_node / deepspeed.comm.get_world_size()
+
+    with (
+        watched("all_gather_function", ring),
+        watched("reduce_scatter_function", ring),
+        watched("reduce", lambda tensors, _: tensors[0].nbytes),
+        watched("all_to_all_single", lambda tensors, _: tensors[1].nbytes),
+    ):
+        yield mean_over_nodes

@@ -190,7 +190,7 @@ class TestZero12(DistributedTest):
 
         zero = {"reduce_bucket_size": 4 * WIDTH * HIDDEN, "overlap_comm": overlap}
         config = make_config(2, zero, gradient_accumulation_steps=accumulation)
-        with mock.patch.multiple(mechanism("zero12.setup"), _BUCKET_BYTES=WEIGHT_BYTES, BATCH_BYTES_PER_RANK=0):
+        with mock.patch.multiple(mechanism("zero12.setup"), _BUCKET_BYTES=WEIGHT_BYTES):
             ours, stocks = peak(config, "late"), peak(on_stock(config), "early")  # where stock needs least
         assert ours <= stocks + 2000, (ours, stocks)  # the metadata all-reduces keep two small buffers
 

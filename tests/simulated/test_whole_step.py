@@ -63,8 +63,12 @@ class TestOwners(DistributedTest):
 
     def test_a_bucket_whose_owners_arent_worth_a_call_each_is_all_reduced(self):
         config = make_config(2, {"reduce_bucket_size": 6 * LAYER})  # four weights of one owner, and two of the other
-        with mock.patch.object(mechanism("zero12.buckets"), "latency_bytes", lambda _: 7 * 4 * LAYER):
-            assert gradient_elements_sent(config) == (2 * 2 * LAYER, 2 * 6 * LAYER)
+        with mock.patch.object(mechanism("zero12.buckets"), "latency_bytes", lambda _: 2 * 4 * LAYER):
+            assert gradient_elements_sent(config) == (2 * 8 * LAYER, 0)
+        with mock.patch.object(mechanism("zero12.buckets"), "latency_bytes", lambda _: 2 * 4 * LAYER + 1):
+            assert gradient_elements_sent(config) == (2 * 6 * LAYER, 2 * 2 * LAYER)  # even one owner may not be
+        with mock.patch.object(mechanism("zero12.buckets"), "latency_bytes", lambda _: 3 * 4 * LAYER + 1):
+            assert gradient_elements_sent(config) == (0, 2 * 8 * LAYER)
             assert_same(train(config, MODEL), train(on_stock(config), MODEL))
 
     @pytest.mark.parametrize(

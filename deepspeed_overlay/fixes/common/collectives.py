@@ -23,22 +23,25 @@ _COALESCED_BYTES_PER_RANK = 256 * 2**10
 _coalesces: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
-def all_gather(output: torch.Tensor, shard: torch.Tensor, group: Any) -> None:
-    if _wrappers_are_idle(output.device, group):
-        dist.comm.cdb.all_gather_function(output, shard, group=group)
-    else:
-        dist.all_gather_into_tensor(output, shard, group=group)
+class Collectives:
+    """The way in which all-gathers and reduce-scatters travel: here, in one ring through all the ranks of a group.
+
+    Each call runs on the current stream, with no copy, and in one launch if the backend can. It may be given several
+    tensors only where ``can_coalesce``.
+    """
+
+    def all_gather(self, outputs: list[torch.Tensor], shards: list[torch.Tensor], group: Any) -> None:
+        _each(all_gather_coalesced, _all_gather, outputs, shards, group)
+
+    def reduce_scatter(self, outputs: list[torch.Tensor], sources: list[torch.Tensor], group: Any) -> None:
+        _each(reduce_scatter_coalesced, _reduce_scatter, outputs, sources, group)
 
 
-def reduce_scatter(output: torch.Tensor, source: torch.Tensor, group: Any) -> None:
-    if _wrappers_are_idle(output.device, group):
-        dist.comm.cdb.reduce_scatter_function(output, source, group=group)
-    else:
-        dist.reduce_scatter_tensor(output, source, group=group)
+FLAT = Collectives()
 
 
 def can_coalesce(device: torch.device) -> bool:
-    """Whether the ``each`` calls may be used. Before torch 2.8 they would call ``record_stream``."""
+    """Before torch 2.8 a coalesced launch would call ``record_stream``."""
     return required_torch_version(min_version=2.8) and _wrappers_are_idle(device, None)
 
 
@@ -47,14 +50,18 @@ def least_coalesced_bytes() -> int:
     return _COALESCED_BYTES_PER_RANK * int(dist.get_world_size())
 
 
-def all_gather_each(outputs: list[torch.Tensor], shards: list[torch.Tensor], group: Any) -> None:
-    """Several gathers on the current stream with no copy, in one launch if the backend can."""
-    _each(all_gather_coalesced, all_gather, outputs, shards, group)
+def _all_gather(output: torch.Tensor, shard: torch.Tensor, group: Any) -> None:
+    if _wrappers_are_idle(output.device, group):
+        dist.comm.cdb.all_gather_function(output, shard, group=group)
+    else:
+        dist.all_gather_into_tensor(output, shard, group=group)
 
 
-def reduce_scatter_each(outputs: list[torch.Tensor], sources: list[torch.Tensor], group: Any) -> None:
-    """As ``all_gather_each``."""
-    _each(reduce_scatter_coalesced, reduce_scatter, outputs, sources, group)
+def _reduce_scatter(output: torch.Tensor, source: torch.Tensor, group: Any) -> None:
+    if _wrappers_are_idle(output.device, group):
+        dist.comm.cdb.reduce_scatter_function(output, source, group=group)
+    else:
+        dist.reduce_scatter_tensor(output, source, group=group)
 
 
 def _each(
@@ -64,10 +71,9 @@ def _each(
     sources: list[torch.Tensor],
     group: Any,
 ) -> None:
-    group = group_or_world(group)
     # gloo's threads store a call's name with no lock. A coalesced gather's is on the heap, and can be freed twice.
-    if not is_gloo(group) and _backend_coalesces(group, outputs[0]):
-        together(outputs, sources, group)
+    if len(outputs) > 1 and not is_gloo(group) and _backend_coalesces(group_or_world(group), outputs[0]):
+        together(outputs, sources, group_or_world(group))
     else:
         for output, source in zip(outputs, sources, strict=True):
             alone(output, source, group)

@@ -6,7 +6,7 @@
 import difflib
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictBool, ValidationError
 
@@ -26,6 +26,7 @@ class OverlayConfig(BaseModel):
     reduce_budget: _Size = None
     prefetch_budget: _Size = None
     overlap_gather: StrictBool = False
+    collectives: Literal["auto", "flat", "by_node"] = "auto"
     memory_budget: Annotated[int | Share | None, BeforeValidator(parse_size_or_share)] = None
 
 
@@ -53,6 +54,8 @@ def _in_plain_words(problem: Mapping[str, Any]) -> str:
         return str(problem["ctx"]["error"])
     if problem["type"] == "bool_type":
         return f"must be true or false, got {problem['input']!r}"
+    if problem["type"] == "literal_error":
+        return f"must be {problem['ctx']['expected']}, got {problem['input']!r}"
     keys = list(OverlayConfig.model_fields)
     guesses = difflib.get_close_matches(str(problem["loc"][0]), keys, n=1)
     return "is not a setting. " + (f'Did you mean "{guesses[0]}"?' if guesses else f"The keys are {', '.join(keys)}.")

@@ -6,6 +6,9 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
+_ALIGNED_BYTES = 16  # NCCL copies a message element by element unless its address is a multiple of this
+RANKS_OF_A_NODE = 8  # more ranks than this span nodes, where each rank of a ring adds its latency to every call
+
 _Item = TypeVar("_Item")
 
 Fit = tuple[Hashable, int, int]
@@ -29,3 +32,8 @@ def pack(items: Iterable[_Item], fit: Callable[[_Item], Fit], by_last_item: bool
         buckets[first] = buckets.pop(first, []) if by_last_item else buckets.get(first, [])
         buckets[first].append(item)
     return list(buckets.values())
+
+
+def padding_to_align(numel: int, itemsize: int, parts: int = 1) -> int:
+    """The elements to add to a message, so that each of its equal ``parts`` is a multiple of 16 bytes."""
+    return -numel % (parts * _ALIGNED_BYTES // itemsize)

@@ -40,7 +40,7 @@ from .settings import BLOCK, switched_off
 from .torch_private import default_store
 
 # Raise this when a change alters the number, order, sizes or contents of a fix's collectives under the same terms.
-PROTOCOL = 11
+PROTOCOL = 12
 
 GRACE_SECONDS = 60.0
 
@@ -85,9 +85,13 @@ def state_terms(engine: Any, fix: str, **terms: object) -> None:
 
 
 def check_ranks_agree(engine: Any) -> None:
-    """Raises on every rank that has a fix in force, unless all ranks of its data-parallel group have the same."""
-    if (member := _member()) is None or not engine.zero_optimization():
+    """Raises on every rank that has a fix in force, unless all ranks of its data-parallel group have the same.
+
+    Only an engine's first call checks. A fix makes it before a collective of its own, if the engine is not yet built.
+    """
+    if (member := _member()) is None or not engine.zero_optimization() or vars(engine).get("_ranks_were_checked"):
         return
+    engine._ranks_were_checked = True
     ranks = ranks_of(engine.seq_data_parallel_group)
     group = _digest(str(ranks))
     member.engines[group] += 1

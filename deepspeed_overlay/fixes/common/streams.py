@@ -18,9 +18,6 @@ Event = Any
 
 _streams: dict[object, Stream] = {}
 
-# Below this much per rank a collective is mostly latency, so smaller tensors share one.
-BATCH_BYTES_PER_RANK = 4 * 2**20
-
 
 def record_event(stream: Stream) -> Event:
     """An event that passes once the work queued on ``stream`` so far has run."""

@@ -13,6 +13,8 @@ Note [One order across communicators]
     - Once the script has used any other process group, no reduction outlasts its backward.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +30,7 @@ from ..common.wait_clock import Cause, waits_for
 from .accumulation import AccumulatedGradients
 from .averaging import Averaging
 from .buckets import Bucket, Weight
+from .host_copies import HostCopy
 from .reduce_budget import ReduceBudget
 
 
@@ -54,6 +57,7 @@ class BucketSender:
         self._ranks = RankSync(optimizer.dp_process_group, stream)
         # See Note [One order across communicators].
         self._default_group = RankSync(None, stream)
+        self._ordered_groups = [None, optimizer.dp_process_group]
         self._saw_collective = False
         self._collectives: int | None = None  # that this rank had begun after this backward's latest bucket
         self._collectives_at_start = collectives_by_group()
@@ -76,18 +80,11 @@ class BucketSender:
         gradients.clear()
         if stream is not None:
             stream.wait_stream(current)
-        may_overlap = not (self.has_seen_other_collectives() or backward_communicates) or self._overlap_was_asked
-        with switched_to(stream):
-            _reduce_to_owners(bucket, buffer)
-            self._collectives = count_collectives()
-            if bucket.own:
-                self._averaging.after(buffer)
-            use = self._accumulated.add(bucket, buffer)
-        if self._budget is not None:
-            buffer.record_stream(stream)  # Note [No buffer is reused]
-            self._budget.add(FreedBucket(0 if use.is_kept else bucket.nbytes, use.host_copy or record_event(stream)))
-        if stream is not None and (self._budget is None or not may_overlap):
-            _block_compute(current, stream)
+        with self._launching(backward_communicates):
+            self._launch(bucket, buffer)
+
+    def send_the_rest(self, backward_communicates: bool) -> None:
+        """Call after the last of a series of buckets, at the same point on every rank. This sender keeps none back."""
 
     def start_max(self, numbers: list[int]) -> PendingMax:
         """A metadata all-reduce, in order with the buckets. It doesn't count as a collective of the script's."""
@@ -109,7 +106,7 @@ class BucketSender:
         self._default_group.start_max([0])
         before = self._collectives_at_start
         used = {name for name, count in collectives_by_group().items() if count > before.get(name, 0)}
-        if used_others := used - {group_or_world(group).group_name for group in (None, self._ranks.group)}:
+        if used_others := used - {group_or_world(group).group_name for group in self._ordered_groups}:
             _block_compute(current_stream(), self._stream)
         return not used_others
 
@@ -118,6 +115,33 @@ class BucketSender:
         """Waits on the host for all that is in flight, since any stream may read the gradients from now on."""
         if self._budget is not None:
             self._budget.end_step()
+
+    @contextlib.contextmanager
+    def _launching(self, backward_communicates: bool) -> Iterator[None]:
+        """Goes around the collectives for gradients. See Note [One order across communicators]."""
+        may_overlap = not (self.has_seen_other_collectives() or backward_communicates) or self._overlap_was_asked
+        yield
+        self._collectives = count_collectives()
+        if self._stream is not None and (self._budget is None or not may_overlap):
+            _block_compute(current_stream(), self._stream)
+
+    def _launch(self, bucket: Bucket, buffer: torch.Tensor) -> None:
+        with switched_to(self._stream):
+            _reduce_to_owners(bucket, buffer)
+        self._accumulate(bucket, buffer)
+
+    def _accumulate(self, bucket: Bucket, reduced: torch.Tensor) -> None:
+        with switched_to(self._stream):
+            if bucket.own:
+                self._averaging.after(reduced)
+            use = self._accumulated.add(bucket, reduced)
+        self._let_go(reduced, 0 if use.is_kept else bucket.nbytes, use.host_copy)
+
+    def _let_go(self, buffer: torch.Tensor, nbytes: int, host_copy: HostCopy | None = None) -> None:
+        """Counts ``nbytes`` as in flight until the work that is queued on ``buffer`` has run."""
+        if self._budget is not None:
+            buffer.record_stream(self._stream)  # Note [No buffer is reused]
+            self._budget.add(FreedBucket(nbytes, host_copy or record_event(self._stream)))
 
     def _pack(self, bucket: Bucket, gradients: list[LocalGradient | None], current: Stream) -> torch.Tensor:
         tensors = [

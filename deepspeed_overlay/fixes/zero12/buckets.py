@@ -3,8 +3,9 @@
 # DeepSpeed Team
 """Which ranks own each ZeRO-1/2 gradient, and which gradients and calls make up a bucket.
 
-Sending each slice to its owner alone takes half the bytes of an all-reduce, but a call per owner, and a call's latency
-grows with the ranks. So a bucket with many owners is all-reduced where those calls would cost more than they save.
+Sending each slice to its owner alone takes fewer bytes than an all-reduce, but a call for each owner. NCCL reduces
+along a chain of all ranks, while it can all-reduce in a tree. So across nodes a bucket is all-reduced unless it is
+large enough to pay for the latency of its chains.
 """
 
 from collections.abc import Iterable
@@ -14,10 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from deepspeed import comm as dist
 
-from ..common.packing import Fit, pack
+from ..common.packing import RANKS_OF_A_NODE, Fit, pack, padding_to_align
 
-_RANKS_OF_A_NODE = 8  # among which a call is too quick to count
-_LATENCY_BYTES_PER_RANK = 2**20  # what a fast link carries while a call passes one more rank
+# On the fastest links, a chain saves over a tree in this many bytes what a slow hop of 20 us costs it.
+_LATENCY_BYTES_PER_RANK = 9 * 10**6
+_WORTH_ALIGNING_BYTES = 16 * 2**20
 
 
 class Span(NamedTuple):
@@ -70,8 +72,9 @@ def predivides(optimizer: Any) -> bool:
 
 
 def latency_bytes(process_group: Any) -> int:
-    """What one more collective costs, as the bytes that the link could have carried instead."""
-    return _LATENCY_BYTES_PER_RANK * max(0, int(dist.get_world_size(process_group)) - _RANKS_OF_A_NODE)
+    """The size from which a reduce is sure to be quicker than an all-reduce. Within a node it always is."""
+    ranks = int(dist.get_world_size(process_group))
+    return _LATENCY_BYTES_PER_RANK * ranks if ranks > RANKS_OF_A_NODE else 0
 
 
 class Bucket:
@@ -82,16 +85,28 @@ class Bucket:
         self.process_group = self.weights[0].process_group
         self.nbytes = sum(weight.nbytes for weight in self.weights)
         self.own: list[tuple[Weight, int]] = []  # the weights that this rank owns a part of, with their offsets
-        self.calls: list[Span] = []  # one collective for each
-        offset = 0
+        self.spans: list[Span] = []
+        self.numel = 0
         for weight in self.weights:
-            self.own += [(weight, offset)] * (weight.own is not None)
+            self.own += [(weight, self.numel)] * (weight.own is not None)
             for owner, start, end in weight.spans:
-                begins = self.calls.pop().start if self.calls and self.calls[-1].owner == owner else offset + start
-                self.calls.append(Span(owner, begins, offset + end))
-            offset += weight.numel
-        if (len(self.calls) - 1) * latency_bytes(self.process_group) > self.nbytes:
-            self.calls = [Span(None, 0, offset)]
+                goes_on = self.spans and self.spans[-1].owner == owner
+                self.spans.append(
+                    Span(owner, self.spans.pop().start if goes_on else self.numel + start, self.numel + end)
+                )
+            self.numel += weight.numel
+        self.calls = [call for span in self.spans for call in _aligned(span, self.weights[0].dtype.itemsize)]
+        """The range of each collective, where they aren't made by node."""
+        if len(self.calls) * latency_bytes(self.process_group) > self.nbytes:
+            self.calls = [Span(None, 0, self.numel)]
+
+
+def _aligned(span: Span, itemsize: int) -> list[Span]:
+    """A long span that begins at an odd address sends its first few elements in a call of their own."""
+    middle = span.start + padding_to_align(span.start, itemsize)
+    if middle == span.start or (span.end - middle) * itemsize < _WORTH_ALIGNING_BYTES:
+        return [span]
+    return [span._replace(end=middle), span._replace(start=middle)]
 
 
 def _position_in_bucket(weight: Weight) -> tuple[int, int, int]:

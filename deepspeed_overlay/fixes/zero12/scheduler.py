@@ -98,6 +98,7 @@ class BucketScheduler:
         """Sends the remaining buckets, and starts the map. On demand, ``finish_backward`` must follow at once."""
         while not self.is_on_demand and self._next_bucket < len(self._filled_bytes):
             self._send_next_bucket()
+        self._send_the_rest()
         self._speculation_failed = speculation_failed
         self._last_map = self._start_map(is_in_backward=False)
         self._sender.stop_counting()
@@ -138,6 +139,7 @@ class BucketScheduler:
         weights.sort(key=lambda weight: used.arrivals[weight.number])
         for bucket in cut_into_buckets(weights, self._bucket_bytes):
             self._send(bucket)
+        self._send_the_rest()
 
     def _send_next_bucket(self) -> None:
         self._next_bucket += 1
@@ -149,3 +151,8 @@ class BucketScheduler:
         gradients = [self._held.pop(weight.number, None) for weight in bucket.weights]
         self._sender.reduce(bucket, gradients, self.backward_communicates)
         self._lost_a_bucket = False
+
+    def _send_the_rest(self) -> None:
+        had_lost, self._lost_a_bucket = self._lost_a_bucket, True
+        self._sender.send_the_rest(self.backward_communicates)
+        self._lost_a_bucket = had_lost

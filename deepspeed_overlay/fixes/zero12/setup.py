@@ -11,22 +11,28 @@ from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
+from ..common.by_node import ByNode
+from ..common.collectives import FLAT
 from ..common.coverage import Obstacles, fix_applies, overlap_setting
 from ..common.engine_log import report, report_lost_gains
+from ..common.nodes import choose_collectives
+from ..common.packing import RANKS_OF_A_NODE
 from ..common.rank_check import state_terms
-from ..common.streams import BATCH_BYTES_PER_RANK, communication_stream
+from ..common.streams import communication_stream
 from ..common.wait_clock import Cause
 from ..diagnostics.first_steps import Remedy, watch_first_steps
 from ..diagnostics.stall_watch import watch_for_stalls
 from .accumulation import AccumulatedGradients
 from .bucket_sender import BucketSender
 from .buckets import list_weights
+from .by_node_sender import ByNodeSender
 from .deferred import DeferredReductions
 from .host_copies import HostCopies
 from .reduce_budget import ReduceBudget
 from .reducer import Reducer
 from .scheduler import BucketScheduler
 from .speculative import Speculation
+from .weight_gather import WeightGather
 from .weight_sync import WeightSync
 
 _DEVICE_SHARE = 16  # the "auto" budget is this fraction of the device
@@ -46,8 +52,12 @@ def set_up_zero12(engine: Any, optimizer: Any, more_obstacles: Obstacles = ()) -
         return
     no_overlap = _why_no_overlap(engine, optimizer)
     state_terms(engine, "reduce_ring", bucket_size=optimizer.reduce_bucket_size, overlap=no_overlap is None)
-    budget = None if no_overlap else _make_budget(engine, optimizer)
-    optimizer.reducer = _make_reducer(engine, optimizer, budget)
+    no_weight_sync = no_overlap or _why_no_weight_sync(engine)
+    if overlaps_gather := engine._config.zero_overlay.overlap_gather and not no_weight_sync:
+        state_terms(engine, "its weights", overlap_gather=True)
+    by_node = choose_collectives(engine, optimizer.dp_process_group)
+    budget = None if no_overlap else _make_budget(engine, optimizer, by_node)
+    optimizer.reducer = _make_reducer(engine, optimizer, budget, by_node)
     if budget is not None:
         report(engine, f"reduce_ring is on, with up to {budget.nbytes / 1e6:,.0f} MB of gradients in flight")
         report_lost_gains(engine)
@@ -56,8 +66,12 @@ def set_up_zero12(engine: Any, optimizer: Any, more_obstacles: Obstacles = ()) -
         report(engine, f"{halved}, and overlaps nothing because of {no_overlap}")
     if engine._config.zero_overlay.memory_budget is not None:
         report(engine, "has no use for memory_budget, since all of its weights are always gathered")
-    no_weight_sync = no_overlap or _why_no_weight_sync(engine)
-    _set_up_weight_sync(engine, optimizer, no_weight_sync)
+    if overlaps_gather:
+        optimizer.weight_sync = WeightSync(engine.module, optimizer)
+    else:
+        optimizer.weight_gather = WeightGather(optimizer, by_node or FLAT)
+    if engine._config.zero_overlay.overlap_gather and no_weight_sync:
+        report(engine, f"overlap_gather is off because of {no_weight_sync}")
     watch_for_stalls(engine, optimizer.reducer.activity)
     watch_first_steps(engine, list(_remedies(engine, optimizer, not no_overlap, not no_weight_sync)))
 
@@ -68,15 +82,17 @@ def begin_zero12_forward(optimizer: Any) -> None:
         optimizer.reducer.begin_forward()
 
 
-def _make_reducer(engine: Any, optimizer: Any, budget: ReduceBudget | None) -> Reducer:
+def _make_reducer(engine: Any, optimizer: Any, budget: ReduceBudget | None, by_node: ByNode | None) -> Reducer:
     """With no ``budget``, nothing overlaps."""
     if not get_accelerator().is_synchronized_device():
         optimizer.reduction_stream = communication_stream()
     weights, overlaps, stock_bytes = list_weights(optimizer), budget is not None, _stock_bucket_bytes(optimizer)
-    enough_bytes = max(_BUCKET_BYTES, BATCH_BYTES_PER_RANK * dist.get_world_size(optimizer.dp_process_group))
-    bucket_bytes = min(stock_bytes, enough_bytes)
+    # Across nodes a flat call pays a latency for every rank, which only the user's whole bucket may repay.
+    has_long_rings = by_node is None and dist.get_world_size(optimizer.dp_process_group) > RANKS_OF_A_NODE
+    bucket_bytes = stock_bytes if has_long_rings else min(stock_bytes, _BUCKET_BYTES)
     accumulated = AccumulatedGradients(optimizer, HostCopies(optimizer, overlaps) if optimizer.cpu_offload else None)
-    sender = BucketSender(optimizer, optimizer.reduction_stream, accumulated, budget)
+    parts = optimizer, optimizer.reduction_stream, accumulated, budget
+    sender = ByNodeSender(*parts, by_node, _waiting_bytes(optimizer, by_node)) if by_node else BucketSender(*parts)
     scheduler = BucketScheduler(weights, sender, bucket_bytes, stock_bytes)
     deferred = None if budget is None else _make_deferred_reductions(engine, optimizer, budget)
     speculation = None
@@ -89,12 +105,18 @@ def _stock_bucket_bytes(optimizer: Any) -> int:
     return int(optimizer.reduce_bucket_size * optimizer._gradient_reduction_buffer_dtype().itemsize)
 
 
-def _make_budget(engine: Any, optimizer: Any) -> ReduceBudget:
+def _waiting_bytes(optimizer: Any, by_node: ByNode | None) -> int:
+    """What stock's bucket holds beyond ours. See Note [Both directions at once]."""
+    return max(0, _stock_bucket_bytes(optimizer) - _BUCKET_BYTES) if by_node and by_node.nodes == 2 else 0
+
+
+def _make_budget(engine: Any, optimizer: Any, by_node: ByNode | None) -> ReduceBudget:
     engine.tput_timer.sync_current_stream = True  # or the timer would wait for the reductions
     if (nbytes := engine._config.zero_overlay.reduce_budget) is not None:
         return ReduceBudget(nbytes)
     share = get_accelerator().total_memory(get_accelerator().current_device()) // _DEVICE_SHARE
-    return ReduceBudget(share, stock_bytes=(2 if optimizer.overlap_comm else 1) * _stock_bucket_bytes(optimizer))
+    stock_bytes = (2 if optimizer.overlap_comm else 1) * _stock_bucket_bytes(optimizer)
+    return ReduceBudget(share, stock_bytes - _waiting_bytes(optimizer, by_node))
 
 
 def _make_deferred_reductions(engine: Any, optimizer: Any, budget: ReduceBudget) -> DeferredReductions | None:
@@ -104,14 +126,6 @@ def _make_deferred_reductions(engine: Any, optimizer: Any, budget: ReduceBudget)
         report(engine, "gains less, because forward has collectives of its own, which no reduction may run beside")
         return None
     return DeferredReductions(engine, budget)
-
-
-def _set_up_weight_sync(engine: Any, optimizer: Any, obstacle: str | None) -> None:
-    if engine._config.zero_overlay.overlap_gather and obstacle:
-        report(engine, f"overlap_gather is off because of {obstacle}")
-    elif engine._config.zero_overlay.overlap_gather:
-        state_terms(engine, "its weights", overlap_gather=True)
-        optimizer.weight_sync = WeightSync(engine.module, optimizer)
 
 
 def _remedies(engine: Any, optimizer: Any, overlaps: bool, can_overlap_gather: bool) -> Iterator[Remedy]:

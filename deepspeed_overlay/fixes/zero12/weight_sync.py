@@ -21,14 +21,14 @@ from deepspeed.accelerator import get_accelerator
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..common import torch_private
+from ..common.packing import RANKS_OF_A_NODE
 from ..common.streams import Event, Stream, current_stream, labelled, record_event
 from ..common.wait_clock import Cause, waits_for
 from ..guards.backward_hooks import discount_hooks
 from ..guards.operations import TemporaryClass, make_plain, operands_touched
-from .buckets import latency_bytes
 
 _CHUNK_BYTES = 128 * 2**20  # a module waits for the whole of its chunk
-_CALLS_IN_A_SAVING = 8  # a broadcast is worth its latency if it is this many times as long
+_BROADCAST_BYTES_PER_RANK = 8 * 2**20  # from which a broadcast is worth its latency across nodes
 
 
 @dataclass
@@ -156,7 +156,7 @@ def _chunks(optimizer: Any, group: int) -> Iterator[_Chunk]:
     """Equal parts of each rank's partition, with the weights that lie in them."""
     flat, ranks = optimizer.bit16_groups_flat[group], dist.get_world_size(optimizer.real_dp_process_group[group])
     params, share = optimizer.bit16_groups[group], flat.nbytes // ranks
-    least = max(_CHUNK_BYTES // 4, _CALLS_IN_A_SAVING * latency_bytes(optimizer.real_dp_process_group[group]))
+    least = max(_CHUNK_BYTES // 4, _BROADCAST_BYTES_PER_RANK * (ranks - RANKS_OF_A_NODE))
     if share < least:
         yield from [_Chunk(group, 0, flat.numel(), None, list(params))] * (ranks > 1)
         return

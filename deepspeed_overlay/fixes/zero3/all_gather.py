@@ -25,8 +25,8 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from ..common.c10d import size_of
-from ..common.collectives import all_gather, all_gather_each, can_coalesce, least_coalesced_bytes
-from ..common.packing import Fit, pack
+from ..common.collectives import FLAT, Collectives, can_coalesce, least_coalesced_bytes
+from ..common.packing import RANKS_OF_A_NODE, Fit, pack, padding_to_align
 from ..common.sharded_params import gather_dtype
 from ..common.streams import Event, Stream, communication_stream, labelled, record_event, switched_to
 from ..common.torch_private import OutOfMemoryError
@@ -78,13 +78,18 @@ class _Source(NamedTuple):
 class AllGatherer:
     """The gather stream of one engine."""
 
-    def __init__(self, message_bytes: int, launch_bytes: int = 0) -> None:
-        """A copied message holds up to ``message_bytes``. A coalesced launch costs no memory, and may be larger."""
+    def __init__(self, message_bytes: int, launch_bytes: int = 0, collectives: Collectives = FLAT) -> None:
+        """A copied message holds up to ``message_bytes``. A coalesced launch costs no memory, and may be larger.
+
+        Across nodes each call of a coalesced launch would pay the ring's latency, so a whole launch is one message.
+        """
         self.stream = None if get_accelerator().is_synchronized_device() else communication_stream()
         self._device = torch.device(get_accelerator().current_device_name())
-        self.coalesces = can_coalesce(self._device)
-        self._message_bytes = message_bytes
+        self._collectives = collectives
+        spans_nodes = size_of(None) > RANKS_OF_A_NODE
+        self.coalesces = can_coalesce(self._device) and not spans_nodes
         self._launch_bytes = max(message_bytes, launch_bytes)
+        self._message_bytes = self._launch_bytes if spans_nodes else message_bytes
         self._least_coalesced_bytes = least_coalesced_bytes()
 
     def start(
@@ -100,7 +105,7 @@ class AllGatherer:
             self.stream.wait_stream(home)  # Note [Home stream]
         for sources, outputs in zip(launches, memory, strict=True):
             with switched_to(self.stream):
-                _all_gather(sources, outputs)
+                _all_gather(self._collectives, sources, outputs)
             event = GatherEvent(outputs, home, None if self.stream is None else record_event(self.stream))
             for source, output in zip(sources, outputs, strict=True):
                 param = source.param
@@ -134,7 +139,7 @@ class AllGatherer:
 
 
 @waits_for(Cause.WEIGHTS)
-def _all_gather(sources: list[_Source], outputs: list[torch.Tensor]) -> None:
+def _all_gather(collectives: Collectives, sources: list[_Source], outputs: list[torch.Tensor]) -> None:
     """One launch on the current stream, which also owns the temporaries.
 
     The call is a blocking one, which holds up the stream and not the host. Before torch 2.8 an asynchronous one would
@@ -144,16 +149,15 @@ def _all_gather(sources: list[_Source], outputs: list[torch.Tensor]) -> None:
     shards = [source.shard for source in sources]
     if any([shard.device != device or shard.dtype is not dtype for shard in shards]):
         shards = [shard.to(device, dtype, non_blocking=True) for shard in shards]
-    if len(shards) == 1 and outputs[0].dtype is dtype:
-        all_gather(outputs[0], shards[0], group)
+    if sources[0].is_coalesced or (len(shards) == 1 and outputs[0].dtype is dtype):
+        collectives.all_gather(outputs, shards, group)
         return
-    if sources[0].is_coalesced:
-        all_gather_each(outputs, shards, group)
-        return
-    sizes = [shard.numel() for shard in shards]
-    ranks = size_of(group)
+    sizes, ranks = [shard.numel() for shard in shards], size_of(group)
+    if padding := padding_to_align(sum(sizes), dtype.itemsize):
+        sizes, shards = [*sizes, padding], [*shards, shards[0].new_zeros(padding)]
+        outputs = [*outputs, shards[0].new_empty(ranks * padding)]
     message = torch.empty(ranks, sum(sizes), dtype=dtype, device=device)
-    all_gather(message.view(-1), torch.cat(shards), group)
+    collectives.all_gather([message.view(-1)], [torch.cat(shards)], group)
     blocks = [output.view(ranks, size) for output, size in zip(outputs, sizes, strict=True)]
     if all(sizes) and all([block.dtype is dtype for block in blocks]):
         with contextlib.suppress(OutOfMemoryError):  # the collective is launched, and an error would launch it again

@@ -14,8 +14,9 @@ from deepspeed.runtime.zero.utils import assert_ints_same_as_other_ranks
 
 from ..common import torch_private, upstream_state
 from ..common.c10d import size_of
-from ..common.collectives import reduce_scatter, reduce_scatter_each
+from ..common.collectives import FLAT, Collectives
 from ..common.inflight_queue import HeldBucket, InFlightQueue
+from ..common.packing import padding_to_align
 from ..common.released_gradients import set_gradient
 from ..common.streams import Stream, current_stream, record_event, switched_to
 from ..common.upstream_types import Zero3Param
@@ -27,13 +28,16 @@ from .gradients import UnreducedGradients
 class ReduceScatterer:
     """The reduction stream of one ZeRO-3 optimizer, and the gradients that are in flight on it."""
 
-    def __init__(self, optimizer: Any, gradients: UnreducedGradients, budget_bytes: int) -> None:
+    def __init__(
+        self, optimizer: Any, gradients: UnreducedGradients, budget_bytes: int, collectives: Collectives = FLAT
+    ) -> None:
         """The newest bucket is in flight on top of ``budget_bytes``, or nothing would overlap."""
         self.gradients = gradients
         self.partition = GradientPartition(optimizer)
         self.in_flight = InFlightQueue()
         self._optimizer = optimizer
         self._budget_bytes = budget_bytes
+        self._collectives = collectives
         weakref.finalize(self, self.in_flight.drain).atexit = False  # a backward that raised never drains the queue
 
     @torch.no_grad()
@@ -57,7 +61,7 @@ class ReduceScatterer:
                     assert_ints_same_as_other_ranks([param.ds_id for param in params])
                 # Nothing is allocated after the launch, where an error would lose a finished micro-batch's gradients.
                 casts = [_room_to_cast(param, dtype, optimizer._grad_accumulation_dtype(param)) for param in params]
-                parts = _reduce_scatter(gradients, dtype, params[0].ds_process_group, is_copied)
+                parts = _reduce_scatter(self._collectives, gradients, dtype, params[0].ds_process_group, is_copied)
                 on_launch()
                 for part in parts if optimizer.sequence_parallel_size != 1 else ():
                     part.mul_(optimizer.sequence_parallel_size)
@@ -82,7 +86,9 @@ def _room_to_cast(param: Zero3Param, sent: torch.dtype, accumulated: torch.dtype
 
 
 @waits_for(Cause.GRADIENTS)
-def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: Any, copied: bool) -> list[torch.Tensor]:
+def _reduce_scatter(
+    collectives: Collectives, gradients: list[torch.Tensor], dtype: torch.dtype, group: Any, copied: bool
+) -> list[torch.Tensor]:
     """This rank's part of each averaged gradient.
 
     The gradients are only read: autograd may have handed over memory that is also the gradient of an activation.
@@ -91,20 +97,19 @@ def _reduce_scatter(gradients: list[torch.Tensor], dtype: torch.dtype, group: An
     blocks = [_padded(_as(gradient, dtype), ranks) for gradient in gradients]
     sizes = [block.numel() // ranks for block in blocks]
     if copied and len(blocks) > 1:
+        if padding := padding_to_align(sum(sizes), dtype.itemsize):
+            sizes, blocks = [*sizes, padding], [*blocks, blocks[0].new_zeros(ranks * padding)]
         blocks = [torch.cat([block.view(ranks, size) for block, size in zip(blocks, sizes, strict=True)], 1)]
     # A sum in fp16 could overflow. Dividing afterwards needs no copy, and gives the same bits on 2**n ranks.
     messages = [block.view(-1).div(ranks) if dtype is torch.float16 else block.view(-1) for block in blocks]
     own = messages[0].new_empty(sum(sizes))
     parts = [own] if len(sizes) == 1 else list(own.split_with_sizes(sizes))
-    if len(messages) == 1:
-        reduce_scatter(own, messages[0], group)
-    else:
-        reduce_scatter_each(parts, messages, group)
+    collectives.reduce_scatter([own] if len(messages) == 1 else parts, messages, group)
     if dtype is not torch.float16:
         own.div_(ranks)
     return [
         part if gradient.numel() % ranks == 0 else part[: max(0, gradient.numel() - dist.get_rank(group) * len(part))]
-        for gradient, part in zip(gradients, parts, strict=True)
+        for gradient, part in zip(gradients, parts, strict=False)  # the last part may be padding
     ]
 
 

@@ -6,20 +6,24 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
 from ..common import upstream_state
+from ..common.by_node import ByNode
 from ..common.c10d import size_of
+from ..common.collectives import FLAT, can_coalesce
 from ..common.coverage import ONE_RANK, Obstacles, fix_applies, offloads_weights
 from ..common.engine_log import report, report_lost_gains
 from ..common.memory import bytes_allowed
+from ..common.nodes import choose_collectives
 from ..common.rank_check import state_terms
 from ..common.rank_sync import RankSync
 from ..common.settings import Share
-from ..common.streams import communication_stream
+from ..common.streams import Stream, communication_stream
 from ..common.wait_clock import Cause
 from ..diagnostics.first_steps import Remedy, watch_first_steps
 from ..diagnostics.stall_watch import watch_for_stalls
@@ -99,16 +103,17 @@ def _build(engine: Any, optimizer: Any, limits: Limits) -> ModuleHooks:
     params = ParamRegistry(model)
     group = max((param.ds_process_group for param in model.parameters()), key=dist.get_world_size)
     keeps_stock_bits = size_of(group) <= MOST_RANKS_WITH_STOCKS_BITS
+    _state_terms(engine, optimizer, limits)
+    by_node = choose_collectives(engine, group)
 
     # Weights and gradients on this rank.
-    gatherer = AllGatherer(limits.message_bytes, limits.launch_bytes)
-    state_terms(engine, "event_release", **vars(limits), coalesced=gatherer.coalesces)
+    gatherer = AllGatherer(limits.message_bytes, limits.launch_bytes, by_node or FLAT)
     states = ParamStates(gatherer)
     scatterer = gradients = in_flight = buckets = None
     if optimizer is not None:
         if not keeps_stock_bits:
             optimizer._grad_acc_hooks += accept_gradients_while_released(model.parameters())
-        scatterer = _make_scatterer(engine, optimizer, limits)
+        scatterer = _make_scatterer(engine, optimizer, limits, by_node, gatherer.stream)
         gradients, in_flight = scatterer.gradients, scatterer.in_flight
         buckets = make_bucket_planner(optimizer, params, limits)
 
@@ -128,7 +133,6 @@ def _build(engine: Any, optimizer: Any, limits: Limits) -> ModuleHooks:
     groups = GroupFinder(model, params, limits.group_bytes)
     cache = None
     if (budget_bytes := _budget_bytes(engine)) is not None:
-        state_terms(engine, "its cache", has_memory_budget=True)
         cache = ParamCache(params, states, ranks, budget_bytes, limits.outlier_bytes, trains=optimizer is not None)
     phases = Phases(
         model, params, states, scatterer, planner, position, on_demand, policy, coordinator, groups, ranks, cache
@@ -143,15 +147,27 @@ def _build(engine: Any, optimizer: Any, limits: Limits) -> ModuleHooks:
     return hooks
 
 
-def _make_scatterer(engine: Any, optimizer: Any, limits: Limits) -> ReduceScatterer:
+def _state_terms(engine: Any, optimizer: Any, limits: Limits) -> None:
+    device = torch.device(get_accelerator().current_device_name())
+    state_terms(engine, "event_release", **vars(limits), coalesced=can_coalesce(device))
+    if optimizer is not None:
+        state_terms(engine, "its gradients", reduce_bucket_size=optimizer.reduce_bucket_size)
+    if _budget_bytes(engine) is not None:
+        state_terms(engine, "its cache", has_memory_budget=True)
+
+
+def _make_scatterer(
+    engine: Any, optimizer: Any, limits: Limits, by_node: ByNode | None, gather_stream: Stream
+) -> ReduceScatterer:
     """Our gathers let the host run ahead, which stock's reductions can't bound, so the two are replaced together."""
     upstream_state.take_over_gradients(optimizer)
-    state_terms(engine, "its gradients", reduce_bucket_size=optimizer.reduce_bucket_size)
-    if engine.zero_overlap_comm() and optimizer.reduce_and_partition_stream is not None:
+    if by_node is not None:
+        optimizer.reduce_and_partition_stream = gather_stream  # Note [One stream for two communicators]
+    elif engine.zero_overlap_comm() and optimizer.reduce_and_partition_stream is not None:
         optimizer.reduce_and_partition_stream = communication_stream()
     budget = engine._config.zero_overlay.reduce_budget
     gradients = UnreducedGradients(optimizer, HookWatch(engine, optimizer))
-    return ReduceScatterer(optimizer, gradients, limits.prefetch_bytes if budget is None else budget)
+    return ReduceScatterer(optimizer, gradients, limits.prefetch_bytes if budget is None else budget, by_node or FLAT)
 
 
 def _budget_bytes(engine: Any) -> int | None:

@@ -11,11 +11,14 @@ from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 
 from ..common.collectives import can_coalesce, least_coalesced_bytes
+from ..common.packing import RANKS_OF_A_NODE
 from ..common.sharded_params import gathered_bytes
-from ..common.streams import BATCH_BYTES_PER_RANK
 from .plan.buckets import BucketPlanner, Gradient
 from .plan.prefetch import Limits, auto_prefetch_bytes
 from .registry import ParamRegistry
+
+# Below this much per rank a collective is mostly latency, so smaller tensors share one.
+_BATCH_BYTES_PER_RANK = 4 * 2**20
 
 
 def choose_limits(engine: Any, offload: Any) -> Limits:
@@ -30,7 +33,7 @@ def choose_limits(engine: Any, offload: Any) -> Limits:
     if prefetch_bytes is None:
         prefetch_bytes = max(typical_bytes, offload._prefetch_bucket_sz * element_size)
     prefetch_bytes = min(prefetch_bytes, max_live_bytes) if offload._prefetch_bucket_sz else 0
-    message_bytes = BATCH_BYTES_PER_RANK * dist.get_world_size()
+    message_bytes = _BATCH_BYTES_PER_RANK * dist.get_world_size()
     if prefetch_bytes:
         message_bytes = min(message_bytes, prefetch_bytes // 2)
     # A dense block is a little more than its three largest modules. One of many experts is too much to hold at once.
@@ -54,16 +57,18 @@ def make_bucket_planner(optimizer: Any, params: ParamRegistry, limits: Limits) -
         kind = optimizer.get_param_comm_dtype(param), param.ds_process_group
         return Gradient(ds_id, param.ds_numel, param.ds_numel * param.dtype.itemsize, kind)
 
-    # A message is a copy, so it stays well under one block of the model.
-    ranks = dist.get_world_size(optimizer.dp_process_group)
-    message_bytes = min(BATCH_BYTES_PER_RANK * ranks, limits.outlier_bytes // 2)
-    element_size = optimizer.communication_data_type.itemsize
+    ranks, element_size = dist.get_world_size(optimizer.dp_process_group), optimizer.communication_data_type.itemsize
+    if ranks > RANKS_OF_A_NODE:  # every call pays the ring's latency, so a block's gradients are copied into one
+        small_bytes = message_bytes = launch_bytes = max(limits.launch_bytes, limits.message_bytes)
+    else:
+        # A message is a copy, so it stays well under one block of the model.
+        message_bytes = min(_BATCH_BYTES_PER_RANK * ranks, limits.outlier_bytes // 2)
+        # A block's gradients go in two launches. In one, all of them would be held beside the block's weights.
+        small_bytes, launch_bytes = least_coalesced_bytes(), 2 * limits.group_bytes // 3
     message_numel = min(optimizer.reduce_bucket_size, message_bytes // element_size)
     if not can_coalesce(torch.device(get_accelerator().current_device_name())):
         return BucketPlanner(gradient_of, message_numel, message_numel, launch_bytes=0)
-    # A block's gradients go in two launches. In one, all of them would be held beside the block's weights.
-    small_numel = min(message_numel, least_coalesced_bytes() // element_size)
-    return BucketPlanner(gradient_of, small_numel, message_numel, launch_bytes=2 * limits.group_bytes // 3)
+    return BucketPlanner(gradient_of, min(message_numel, small_bytes // element_size), message_numel, launch_bytes)
 
 
 def _bytes_of(params: Iterable[Any]) -> int:

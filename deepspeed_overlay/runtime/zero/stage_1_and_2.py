@@ -7,7 +7,6 @@ import torch
 from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 
-from ...fixes.common.wait_clock import Cause, waits_for
 from ...fixes.guards.backward_hooks import run_last
 from ...fixes.offload.update import with_offloaded_update
 from ...fixes.zero12.update import flat_master_gradient, norms_in_place_of, overflowed
@@ -15,22 +14,20 @@ from ...seams import ANY, OFFLOAD, RING, Stock, underneath
 
 ANY.supply(Optimizer, "reducer", None)
 ANY.supply(Optimizer, "weight_sync", None)
+ANY.supply(Optimizer, "weight_gather", None)
 ANY.supply(Optimizer, "offloaded_update", None)
 
-_stepping: list[Any] = []  # the optimizer with a weight stream whose step is running
+_stepping: list[Any] = []  # the optimizer with the fix whose step is running
 
 
 @RING.around(stage_1_and_2, "all_gather_dp_groups")
 def all_gather_dp_groups(stock: Stock, groups_flat: list[torch.Tensor], **others: Any) -> None:
-    if _stepping and _stepping[-1].bit16_groups_flat is groups_flat:
+    if not _stepping or _stepping[-1].bit16_groups_flat is not groups_flat:
+        stock(groups_flat, **others)
+    elif _stepping[-1].weight_sync is not None:
         _stepping[-1].weight_sync.send()
     else:
-        _gather_at_once(stock, groups_flat, **others)
-
-
-@waits_for(Cause.WEIGHTS)
-def _gather_at_once(stock: Stock, groups_flat: list[torch.Tensor], **others: Any) -> None:
-    stock(groups_flat, **others)
+        _stepping[-1].weight_gather.gather()
 
 
 @RING.around(Optimizer, "enter_backward")
@@ -123,14 +120,14 @@ def _get_preflattened_grad_partition(stock: Stock, self: Any, group_idx: int) ->
 
 @RING.around(Optimizer, "step")
 def step(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if self.weight_sync is None:
+    if self.reducer is None:
         return stock(self, *args, **kwargs)
-    self.weight_sync.finish()
     _stepping.append(self)
     try:
-        return stock(self, *args, **kwargs)
+        return _with_the_new_weights(stock, self, *args, **kwargs)
     finally:
-        _stepping.pop().weight_sync.guard()
+        if _stepping.pop().weight_sync is not None:
+            self.weight_sync.guard()
 
 
 def _with_the_new_weights(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -176,6 +173,16 @@ def _optimizer_step(stock: Stock, self: Any, group: int) -> None:
     self._hidden_partitions.callback(weights.__setitem__, group, weights[group])
     masters[group], weights[group] = nothing, [nothing] * len(weights[group])
     self.param_buffer_of_bit16_for_cpu_offload_groups = [nothing] * len(masters)
+
+
+@RING.around(Optimizer, "_optimizer_step")
+def keeping_the_old_weights(stock: Stock, self: Any, group: int) -> None:
+    """It goes around the seam above, since the offloaded update writes the weights there. DeepSpeed does so next."""
+    if self.weight_gather is not None and self.cpu_offload:
+        self.weight_gather.keep_old_weights(group)
+    stock(self, group)
+    if self.weight_gather is not None and not self.cpu_offload:
+        self.weight_gather.keep_old_weights(group)
 
 
 @OFFLOAD.around(Optimizer, "reset_cpu_buffers")

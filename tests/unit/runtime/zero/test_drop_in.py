@@ -60,10 +60,7 @@ class TestGradientHooks(DistributedTest):
 
     @pytest.mark.parametrize("stage", [1, 2])
     def test_the_users_bucket_replaces_the_smaller_one(self, stage):
-        with (
-            mock.patch.object(mechanism("zero12.setup"), "_BUCKET_BYTES", 4 * LAYER),
-            mock.patch.object(mechanism("zero12.setup"), "BATCH_BYTES_PER_RANK", 0),
-        ):
+        with mock.patch.object(mechanism("zero12.setup"), "_BUCKET_BYTES", 4 * LAYER):
             as_on_stock(make_config(stage, ONE_BUCKET), None, twisted({"module_hook_clips": [2, 3]}))
 
     @pytest.mark.parametrize("name", ["module_hook_clips", "activation_hook_clips"])
@@ -79,7 +76,7 @@ class TestGradientHooks(DistributedTest):
     @pytest.mark.parametrize("overlap", [None, False, True])
     def test_from_a_later_zero2_micro_batch(self, overlap, ranks):
         config = make_config(2, {**ONE_BUCKET, "overlap_comm": overlap}, gradient_accumulation_steps=3)
-        with mock.patch.multiple(mechanism("zero12.setup"), _BUCKET_BYTES=8 * LAYER, BATCH_BYTES_PER_RANK=0):
+        with mock.patch.multiple(mechanism("zero12.setup"), _BUCKET_BYTES=8 * LAYER):
             as_on_stock(config, None, twisted({"module_hook_clips": [4, 7, 8]}, only_on_rank=ranks), 3)
 
     def test_one_that_all_ranks_begin_finds_the_reduced_gradients_of_stocks_buckets(self):
@@ -94,7 +91,7 @@ class TestGradientHooks(DistributedTest):
                 return twisted({"module_hook_clips": [5]}, only_on_rank=1)(engine, batch)
 
         mark = mechanism("common.backward_marks").mark
-        with mock.patch.multiple(mechanism("zero12.setup"), _BUCKET_BYTES=8 * LAYER, BATCH_BYTES_PER_RANK=0):
+        with mock.patch.multiple(mechanism("zero12.setup"), _BUCKET_BYTES=8 * LAYER):
             as_on_stock(make_config(2, {**ONE_BUCKET, "overlap_comm": None}), None, micro_step)
 
     @pytest.mark.parametrize("register", ["register_hook", "register_prehook"])

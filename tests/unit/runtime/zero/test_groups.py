@@ -12,7 +12,7 @@ from harness.faults import coalescing, race_prone
 from harness.mixers import BLOCKS, CHECKPOINTING, mixers
 from harness.models import WIDTH, Block, Stack
 from harness.subject import mechanism
-from harness.traffic import traffic
+from harness.traffic import coalesced, traffic
 from harness.training import (
     LAYER,
     SMALL_MODEL,
@@ -169,23 +169,17 @@ class TestGroups(DistributedTest):
 
     @pytest.mark.parametrize(("inside", "around"), CHECKPOINTING)
     def test_a_block_takes_one_launch_for_its_large_weights_and_one_for_their_gradients(self, inside, around):
-        gather, gradients = mechanism("zero3.all_gather"), mechanism("zero3.reduce_scatter")
         with (
             mock.patch.object(mechanism("common.collectives"), "_COALESCED_BYTES_PER_RANK", 2 * LAYER),
             engine_for(CONFIG, mixers(inside, around)) as engine,
         ):
             for batch in batches(3):
-                with (
-                    mock.patch.object(gather, "all_gather_each", wraps=gather.all_gather_each) as gathers,
-                    mock.patch.object(
-                        gradients, "reduce_scatter_each", wraps=gradients.reduce_scatter_each
-                    ) as reductions,
-                ):
+                with coalesced("all_gather") as gathers, coalesced("reduce_scatter") as reductions:
                     forward_backward(engine, batch)
                 engine.step()
-        assert [len(call.args[0]) for call in reductions.mock_calls] == [3] * BLOCKS
-        assert sum(len(call.args[0]) for call in gathers.mock_calls) >= 3 * gathers.call_count
-        assert BLOCKS <= gathers.call_count <= 2 * BLOCKS
+        assert reductions == [3] * BLOCKS
+        assert sum(gathers) >= 3 * len(gathers)
+        assert BLOCKS <= len(gathers) <= 2 * BLOCKS
 
     def test_a_block_whose_backward_has_no_visible_end_is_not_grouped(self):
         class ByKeyword(Stack):

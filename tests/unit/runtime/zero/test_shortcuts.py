@@ -17,6 +17,7 @@ from harness.models import stall
 from harness.older_releases import is_at_most
 from harness.scenarios import with_block
 from harness.subject import mechanism
+from harness.traffic import coalesced, traffic
 from harness.training import assert_same, engine_for, forward_backward, make_config, on_stock, train
 from harness.variants import AUTOCAST
 from simulator.collectives import COALESCED
@@ -37,17 +38,10 @@ class Spectral(torch.nn.Module):
 class TestShortcuts(DistributedTest):
     @pytest.mark.parametrize("stall_ms", [0, 5], ids=["late_gathers", "late_compute"])
     def test_coalesced_gathers_give_the_same_weights(self, stall_ms):
-        real = mechanism("zero3.all_gather").all_gather_each
-
-        def late(outputs, shards, group):
-            stall(5 - stall_ms)
-            sizes.append(len(outputs))
-            real(outputs, shards, group)
-
-        sizes, config = [], make_config(3, PREFETCH)
-        with mock.patch.object(mechanism("zero3.all_gather"), "all_gather_each", late):
+        config = make_config(3, PREFETCH)
+        with coalesced("all_gather", before=lambda: stall(5 - stall_ms)) as sizes:
             run = train(config, {**WIDE, "forward_stall_ms": stall_ms}, expect_fix=True)
-        assert sizes and min(sizes) > 1
+        assert sizes
         assert_same(run, train(on_stock(config, overlap_comm=False), WIDE))
 
     @pytest.mark.parametrize(("launch_mib", "expected"), [(0, []), (1, [2, 2, 2]), (2, [4, 2])])
@@ -55,7 +49,7 @@ class TestShortcuts(DistributedTest):
         gathers = mechanism("zero3.all_gather")
         with (
             engine_for(make_config(3), {"hidden": (4096,) * 3, "bias": False}) as engine,
-            mock.patch.object(gathers, "all_gather_each", wraps=gathers.all_gather_each) as launch,
+            coalesced("all_gather") as sizes,
         ):
             weights, stream = list(engine.module.parameters()), get_accelerator().current_stream()
             started = list(gathers.AllGatherer(1024, launch_mib * 2**20).start(weights, stream))
@@ -64,18 +58,18 @@ class TestShortcuts(DistributedTest):
                 with deepspeed.zero.GatheredParameters(weight):
                     assert torch.equal(tensor, weight)
         assert len(started) == len(weights)
-        assert [len(call.args[0]) for call in launch.call_args_list] == expected
+        assert sizes == expected
 
     def test_weights_that_are_cast_keep_to_the_size_of_a_copied_batch(self):
         gathers = mechanism("zero3.all_gather")
         config = make_config(3, torch_autocast=AUTOCAST)
         with (
             engine_for(config, {"hidden": (4096,) * 3, "bias": False}) as engine,
-            mock.patch.object(gathers, "all_gather", wraps=gathers.all_gather) as launch,
+            traffic() as sent,
         ):
             weights = list(engine.module.parameters())
             list(gathers.AllGatherer(1024, 2**21).start(weights, get_accelerator().current_stream()))
-        assert [call.args[0].numel() for call in launch.call_args_list] == [weight.ds_numel for weight in weights]
+        assert sent().gathers == [[weight.ds_numel] for weight in weights]
 
     def test_a_backend_that_cannot_coalesce(self):
         """As the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL puts around it, in torch 2.8 to 2.11."""
@@ -99,21 +93,20 @@ class TestShortcuts(DistributedTest):
             ) as launch,
         ):
             with pytest.raises(torch.OutOfMemoryError):
-                collectives.all_gather_each([torch.empty(2)], [shard], None)
-            collectives.all_gather_each([torch.empty(2)], [shard], None)
+                collectives.FLAT.all_gather([torch.empty(2)] * 2, [shard] * 2, None)
+            collectives.FLAT.all_gather([torch.empty(2)] * 2, [shard] * 2, None)
         assert launch.call_count == 3  # the probe that the other ranks have made, and then the gather
 
     def test_gloo_gets_no_coalesced_gather(self):
         if torch.distributed.get_backend() != "gloo":
             pytest.skip("the backend is not gloo")
-        gathers = mechanism("zero3.all_gather")
         with (
-            mock.patch.object(gathers, "all_gather_each", wraps=gathers.all_gather_each) as shared,
+            coalesced("all_gather") as sizes,
             mock.patch.object(torch.distributed.ProcessGroup, COALESCED) as launch,
             contextlib.redirect_stdout(io.StringIO()) as log,
         ):
             train(make_config(3, PREFETCH), WIDE, expect_fix=True)
-        assert shared.called and not launch.called
+        assert sizes and not launch.called
         assert "weight by weight" not in log.getvalue()
 
     def test_complex_weights(self):
@@ -145,11 +138,11 @@ class TestShortcuts(DistributedTest):
         logger = deepspeed.comm.comm.comms_logger
         with (
             mock.patch.multiple(logger, enabled=True, prof_all=True, append=mock.DEFAULT) as patched,
-            mock.patch.object(mechanism("zero3.all_gather"), "all_gather_each", side_effect=AssertionError),
+            coalesced("all_gather") as sizes,
         ):
             train(make_config(3, PREFETCH), WIDE, expect_fix=True)
         logged = {call.args[0] for call in patched["append"].call_args_list}
-        assert {"all_gather_into_tensor", "reduce_scatter_tensor"} <= logged
+        assert {"all_gather_into_tensor", "reduce_scatter_tensor"} <= logged and not sizes
 
     def test_a_hook_is_not_traced_even_as_the_compilers_first_frame(self):
         traced, layer = [], torch.nn.Linear(2, 2)

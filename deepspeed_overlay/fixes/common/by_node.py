@@ -1,0 +1,75 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""All-gathers and reduce-scatters in two steps, so that each byte crosses the link between nodes once.
+
+A ring through all ranks carries nearly the whole tensor into and out of every node. Here a node receives only the
+other nodes' shards, and sends only the other nodes' parts of its own sum. On two nodes that is half as much.
+
+Note [One stream for two communicators]
+    NCCL can deadlock if ranks start the calls of two communicators in different orders. So an engine that sends by
+    node makes its all-gathers, its reductions and its metadata all-reduces on one stream, or after that stream's work.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from deepspeed import comm as dist
+
+from .c10d import size_of
+from .collectives import FLAT, Collectives, can_coalesce
+
+
+class ByNode(Collectives):
+    """This rank's two process groups, in a world whose nodes each have the same number of consecutive ranks."""
+
+    def __init__(self, ranks_in_a_node: int) -> None:
+        """Every rank makes every group, as torch requires."""
+        world = range(dist.get_world_size())
+        self.ranks_in_a_node, self.nodes = ranks_in_a_node, len(world) // ranks_in_a_node
+        self.node, self.local_rank = divmod(int(dist.get_rank()), ranks_in_a_node)
+        within = [dist.new_group(list(world[first : first + ranks_in_a_node])) for first in world[::ranks_in_a_node]]
+        across = [dist.new_group(list(world[first::ranks_in_a_node])) for first in range(ranks_in_a_node)]
+        self.within = within[self.node]
+        self.across = across[self.local_rank]  # one rank of each node
+
+    def serves(self, group: Any) -> bool:
+        """A smaller group, such as hpZ's or that of an expert's copies, keeps its one ring."""
+        return size_of(group) == self.nodes * self.ranks_in_a_node
+
+    def all_gather(self, outputs: list[torch.Tensor], shards: list[torch.Tensor], group: Any) -> None:
+        """It needs no memory but the outputs. A shard may lie in its output."""
+        if not self.serves(group):
+            FLAT.all_gather(outputs, shards, group)
+            return
+        ranks = size_of(group)
+        tables = [output.data.view(ranks, len(output) // ranks) for output in outputs]  # with a row for each rank
+        # The shards from the other nodes arrive in the first rows, and then move to the rows of their ranks.
+        own_rows = [table[self.node].copy_(shard.data) for table, shard in zip(tables, shards, strict=True)]
+        FLAT.all_gather([table[: self.nodes].view(-1) for table in tables], own_rows, self.across)
+        node_rows, sources = [], []
+        for table in tables:
+            for node in reversed(range(self.nodes)):
+                rows = table[node * self.ranks_in_a_node :][: self.ranks_in_a_node]
+                node_rows.append(rows.view(-1))
+                sources.append(rows[self.local_rank].copy_(table[node]))
+        self._within_the_node(FLAT.all_gather, node_rows, sources)
+
+    def reduce_scatter(self, outputs: list[torch.Tensor], sources: list[torch.Tensor], group: Any) -> None:
+        if not self.serves(group):
+            FLAT.reduce_scatter(outputs, sources, group)
+            return
+        node_sums = [output.new_empty(self.nodes, len(output)) for output in outputs]
+        parts = [part for source in sources for part in source.view(self.nodes, len(source) // self.nodes)]
+        self._within_the_node(FLAT.reduce_scatter, [row for table in node_sums for row in table], parts)
+        FLAT.reduce_scatter(outputs, [table.view(-1) for table in node_sums], self.across)
+
+    def _within_the_node(
+        self, collective: Callable[..., None], outputs: list[torch.Tensor], sources: list[torch.Tensor]
+    ) -> None:
+        if can_coalesce(outputs[0].device):
+            collective(outputs, sources, self.within)
+        else:
+            for output, source in zip(outputs, sources, strict=True):
+                collective([output], [source], self.within)
