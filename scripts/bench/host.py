@@ -21,7 +21,7 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 import torch
 
 from .jobs import JOBS
-from .narrow import SHAPE, narrow_trainer
+from .narrow import narrow_shape, narrow_trainer
 from .network import network
 
 SYSTEMS = ("unsharded", "stock", "overlay", "fsdp2", "overlay-kept", "fsdp2-kept")
@@ -52,7 +52,7 @@ def run_one(name: str, system: str) -> tuple[float, int]:
     """Milliseconds per layer, and collectives."""
     micro_batch = micro_batch_of(name, system)
     network.use(network.link)
-    return micro_batch() * 1e3 / SHAPE["num_hidden_layers"], network.collectives
+    return micro_batch() * 1e3 / narrow_shape()["num_hidden_layers"], network.collectives
 
 
 def measure(name: str, systems: list[str]) -> list[str]:

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from .jobs import Job
-from .links import FREE
+from .links import Machine
 from .network import network
 from .peers import join_emulated_world
 from .recording import begin_memory_history, record
@@ -43,6 +43,7 @@ class Series:
     recordings: Path | None
     budgets: list[float]  # GB, each in turn, after a run with none
     turns: int  # how often each row is measured
+    machine: Machine | None  # the model of the only link, if that is a machine
 
 
 def measure(series: Series, report: Callable[[Row | None], None]) -> None:
@@ -56,6 +57,7 @@ def measure(series: Series, report: Callable[[Row | None], None]) -> None:
         _join_a_world_of_one()
     else:
         join_emulated_world(series.ranks)
+        network.machine = series.machine
     if series.recordings:
         begin_memory_history()
     for family in series.families:
@@ -80,7 +82,7 @@ def _measure_family(series: Series, family: Family, report: Callable[[Row], None
     shape = first.shape(series.shape)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     budgets = series.budgets if series.system in ("overlay", "patches") and first.zero["stage"] == 3 else []
-    network.use(FREE)
+    network.use_between_rows()
     model = build_model(first, shape, device)
     if series.system in RIVALS:
         trainer = RIVALS[series.system](first, model, device)

@@ -1,12 +1,13 @@
-"""The jobs on a CPU, as rank 0 of 8 with emulated peers.
+"""The jobs on a CPU, as rank 0 with emulated peers.
 
-They keep their depth but are 64 times narrower, with every size scaled to match. So the kernels take next to no time,
-and the calls are those of the full model.
+They keep their depth but are many times narrower, with every size scaled to match. So the kernels take next to no
+time, and the calls are those of the full model.
 """
 
 import dataclasses
 import importlib
 import os
+from typing import Any
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
@@ -19,30 +20,41 @@ from .rivals import with_fsdp2
 from .systems import Trainer, build_model, with_deepspeed
 
 NARROWER = 64
-SHAPE = SHAPES["7b"] | {
-    key: SHAPES["7b"][key] // NARROWER for key in ("hidden_size", "intermediate_size", "vocab_size")
-}
-_BYTE_CONSTANTS = {
-    "zero3.sizes": "_BATCH_BYTES_PER_RANK",
-    "common.collectives": "_COALESCED_BYTES_PER_RANK",
-}
+_BYTE_CONSTANTS = (
+    "common.collectives._COALESCED_BYTES_PER_RANK",
+    "zero12.buckets._LATENCY_BYTES_PER_RANK",
+    "zero12.buckets._WORTH_ALIGNING_BYTES",
+    "zero12.by_node_sender._LATENCY_BYTES_PER_NODE",
+    "zero12.setup._BUCKET_BYTES",
+    "zero3.sizes._BATCH_BYTES_PER_RANK",
+)
 
 
-def narrow_trainer(job: Job, system: str) -> Trainer:
+def narrow_shape(narrower: int = NARROWER) -> dict[str, Any]:
+    widths = ("hidden_size", "intermediate_size", "vocab_size")
+    return SHAPES["7b"] | {key: SHAPES["7b"][key] // narrower for key in widths}
+
+
+def narrow_trainer(
+    job: Job, system: str, narrower: int = NARROWER, ranks: int = 8, collectives: str = "flat"
+) -> Trainer:
     """Once in a process. The sizes in bytes are scaled from those of bf16."""
     os.environ["DS_OVERLAY"] = "0" if system == "stock" else "1"
     torch.set_num_threads(1)
-    join_emulated_world()
-    zero = {key: int(size / NARROWER**2) for key, size in DEFAULT_SIZES.items()}
-    zero["stage3_param_persistence_threshold"] = 100  # the norms and the smaller adapters, as at full size
+    join_emulated_world(ranks)
+    zero = {key: int(size / narrower**2) for key, size in DEFAULT_SIZES.items()}
+    zero["stage3_param_persistence_threshold"] = (
+        6400 // narrower
+    )  # the norms and the smaller adapters, as at full size
     job = dataclasses.replace(job, zero=job.zero | zero, lora_rank=min(job.lora_rank, 1))
-    model = build_model(job, SHAPE, "cpu")
+    model = build_model(job, narrow_shape(narrower), "cpu")
     if system == "unsharded":
         return Trainer(model, torch.Tensor.backward, model.zero_grad)
     if system.startswith("fsdp2"):
         return with_fsdp2(job, model, "cpu", kept=system == "fsdp2-kept")
     importlib.import_module("deepspeed")  # before the fixes, which it imports
-    for file, constant in _BYTE_CONSTANTS.items():
+    for file, _, constant in (name.rpartition(".") for name in _BYTE_CONSTANTS):
         constants = vars(importlib.import_module(f"deepspeed_overlay.fixes.{file}"))
-        constants[constant] = job.dtype.itemsize // 2 * constants[constant] // NARROWER**2
-    return with_deepspeed(job, model, {"memory_budget": "100%"} if system == "overlay-kept" else {})
+        constants[constant] = job.dtype.itemsize // 2 * constants[constant] // narrower**2
+    budget = {"memory_budget": "100%"} if system == "overlay-kept" else {}
+    return with_deepspeed(job, model, {"collectives": collectives, **budget})

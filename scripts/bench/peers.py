@@ -2,7 +2,7 @@
 
 A collective occupies its stream and the link, and then fills its output. As in NCCL under torch 2.8 and later, a
 blocking call runs on the caller's stream, and an asynchronous one runs on the group's own and holds its tensors until
-``wait()``. Calls that are coalesced count as one. NCCL's buffers and its use of SMs are not modelled.
+``wait()``. Calls that are coalesced count as one. NCCL's buffers are not modelled.
 
 The peers are taken to hold what this rank holds, and a reduction leaves the numbers as they are. Where this rank has
 nothing to copy, it receives noise the size of fresh weights.
@@ -10,6 +10,7 @@ nothing to copy, it receives noise the size of fresh weights.
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from .links import FACTORS, RANKS_OF_A_NODE, Group
-from .network import network
+from .network import Call, network
 
 Tensors = Sequence[torch.Tensor]
 
@@ -106,17 +107,29 @@ class EmulatedPeers(dist.ProcessGroup):
         return dist.distributed_c10d._world.pg_names[self]
 
     @functools.cached_property
-    def _group(self) -> Group:
-        """torch records a group's ranks only once it has made the group."""
+    def _nodes(self) -> list[int]:
+        """Of each member. torch records a group's ranks only once it has made the group."""
         members = dist.distributed_c10d._world.pg_group_ranks.get(self, range(self._ranks))
-        return Group(self._ranks, len({rank // RANKS_OF_A_NODE for rank in members}))
+        return [rank // RANKS_OF_A_NODE for rank in members]
+
+    @functools.cached_property
+    def _group(self) -> Group:
+        return Group(self._ranks, len(set(self._nodes)))
 
     def _run(
-        self, name: str, opts: Any, tensors: Tensors, link_bytes: float, fill: Callable[[], Any] = tuple
+        self,
+        name: str,
+        opts: Any,
+        tensors: Tensors,
+        link_bytes: float,
+        fill: Callable[[], Any] = tuple,
+        group: Group | None = None,
     ) -> _Work:
-        """The first of ``tensors`` is the message."""
+        """The first of ``tensors`` is the message. It is priced as on ``group``, if that is given."""
         late = network.owed > 0 and self._reduces(name) and _carries_gradients(tensors, opts)
-        ms = network.charge(link_bytes, self._group, name == "allreduce", late, launch=not self._coalesced)
+        is_payload = any(map(_is_payload, tensors))
+        call = Call(link_bytes, group or self._group, name == "allreduce", not self._coalesced, is_payload)
+        ms, multiprocessors = network.charge(call, late), network.link.multiprocessors(call.group, call.is_all_reduce)
         if ms and network.labels is not None:
             network.labels.append(_label(name, tensors, self._ranks))
         work = _Work()
@@ -125,11 +138,11 @@ class EmulatedPeers(dist.ProcessGroup):
         elif getattr(opts, "asyncOp", True):
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                network.occupy(ms)
+                network.occupy(ms, multiprocessors)
                 fill()
             work.done, work.tensors = self._stream.record_event(), tensors
         else:
-            network.occupy(ms)
+            network.occupy(ms, multiprocessors)
             fill()
         if self._coalesced is not None:
             self._coalesced.append(work)
@@ -206,7 +219,8 @@ class EmulatedPeers(dist.ProcessGroup):
         self, output: torch.Tensor, source: torch.Tensor, output_sizes: Any, source_sizes: Any, opts: Any = None
     ) -> _Work:
         link_bytes = max(self._bytes_of_peers(output, output_sizes), self._bytes_of_peers(source, source_sizes))
-        return self._run("all_to_all", opts, (source, output), link_bytes, lambda: _receive(output, source))
+        group = self._as_pairs(output_sizes, source_sizes)
+        return self._run("all_to_all", opts, (source, output), link_bytes, lambda: _receive(output, source), group)
 
     def alltoall(self, outputs: Tensors, sources: Tensors, opts: Any = None) -> _Work:
         def fill() -> None:
@@ -214,7 +228,13 @@ class EmulatedPeers(dist.ProcessGroup):
                 _receive(output, source)
 
         link_bytes = max(_nbytes(outputs[1:]), _nbytes(sources[1:]))
-        return self._run("all_to_all", opts, (*sources, *outputs), link_bytes, fill)
+        return self._run("all_to_all", opts, (*sources, *outputs), link_bytes, fill, self._as_pairs(None))
+
+    def _as_pairs(self, *sizes_by_peer: Sequence[int] | None) -> Group:
+        """An all-to-all has no ring. If any of it leaves the node, all of it gets one rank's share of that link."""
+        pairs = (zip(self._nodes, sizes or [1] * self._ranks, strict=True) for sizes in sizes_by_peer)
+        leaves_the_node = any(node != self._nodes[0] and size for each in pairs for node, size in each)
+        return Group(2, 2) if leaves_the_node else Group(self._ranks, 1)
 
     def _bytes_of_peers(self, tensor: torch.Tensor, sizes: Sequence[int] | None) -> float:
         sizes = sizes or [1] * self._ranks
@@ -238,6 +258,13 @@ class EmulatedPeers(dist.ProcessGroup):
     all_gather_single_coalesced = allgather_into_tensor_coalesced
     reduce_scatter_single = _reduce_scatter_base
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
+
+
+def tell_the_fixes_of_the_nodes() -> None:
+    """The peers can't give their hosts' names. Call once DeepSpeed is imported, with the fixes by either route."""
+    for name, module in list(sys.modules.items()):
+        if name.endswith(".fixes.common.nodes") and dist.get_backend() == "emulated":
+            vars(module)["host_of_each_rank"] = lambda _: [r // RANKS_OF_A_NODE for r in range(dist.get_world_size())]
 
 
 def join_emulated_world(ranks: int = 8) -> None:

@@ -1,16 +1,27 @@
-"""Holds a stream for a time. ``torch.cuda._sleep`` counts cycles, which last longer while the GPU is under load."""
+"""Holds a stream for a time, and as many SMs as a collective would. ``torch.cuda._sleep`` counts cycles instead."""
 
-import triton
-from triton.language.extra.cuda import globaltimer
+from collections.abc import Callable
+
+import torch
+
+_SOURCE = """
+extern "C" __global__ void emulated_collective(int microseconds) {
+    unsigned long long start, now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+    do {
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    } while (now - start < 1000ull * microseconds);
+}
+"""
+_THREADS, _SHARED_BYTES = 640, 47 * 1024  # of one of NCCL's blocks
 
 
-@triton.jit(do_not_specialize=["microseconds"])
-def emulated_collective(microseconds):  # type: ignore[no-untyped-def]
-    now = globaltimer()
-    end = now + microseconds.to(triton.language.int64) * 1000
-    while now < end:
-        now = globaltimer()
+def make_spin() -> Callable[[float, int], None]:
+    """Returns a function of the milliseconds and the SMs. For no SMs it runs one warp, which gets in nobody's way."""
+    kernel = torch.cuda._compile_kernel(_SOURCE, "emulated_collective")
 
+    def spin(milliseconds: float, multiprocessors: int) -> None:
+        blocks, threads, shared_bytes = (multiprocessors, _THREADS, _SHARED_BYTES) if multiprocessors else (1, 32, 0)
+        kernel(grid=(blocks, 1, 1), block=(threads, 1, 1), args=[round(1000 * milliseconds)], shared_mem=shared_bytes)
 
-def spin(milliseconds: float) -> None:
-    emulated_collective[(1,)](round(milliseconds * 1000), num_warps=1)
+    return spin

@@ -16,7 +16,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # leaves CUDA untouched here,
 import torch
 
 from .jobs import JOBS, LINKS, SHAPES, Job
-from .links import MACHINES
+from .links import MACHINES, Machine
 from .measure import Family, Row, Series
 from .rivals import RIVALS, can_run
 from .turns import medians_of, take_turns
@@ -36,6 +36,9 @@ def parse_arguments() -> argparse.Namespace:
         "--systems", nargs="+", choices=["stock", "overlay", "patches", *RIVALS], default=["stock", "overlay"]
     )
     parser.add_argument("--links", nargs="+", choices=LINKS, help="a flat link or a machine (default: each job's own)")
+    parser.add_argument(
+        "--hop", type=float, default=10, metavar="US", help="a machine's latency for each rank of a ring"
+    )
     parser.add_argument("--steps", type=int, help="steps to take the median of (default: 3 for W and L, else 5)")
     parser.add_argument(
         "--turns", type=int, default=1, help="if above 1, the systems of a job share the GPU and take that many turns"
@@ -100,15 +103,26 @@ def _kind_of(job: Job) -> tuple[bool, bool]:
 
 
 def plan(args: argparse.Namespace) -> Iterator[list[Series]]:
-    """Yields the processes that run together. ZeRO-3 jobs use expandable segments, and so run apart, as job S does."""
-    shared = (args.links, args.shape, args.ranks, args.steps, args.zero_overlay, args.patched_tree, args.record)
+    """Yields the processes that run together. The fixes time a machine as they start, so each has its own."""
+    flat_links = [link for link in args.links or () if link not in MACHINES]
+    if flat_links or not args.links:
+        yield from _plan_on(args, flat_links or None, None)
+    for name in filter(MACHINES.__contains__, args.links or ()):
+        yield from _plan_on(args, [name], dataclasses.replace(MACHINES[name], hop_ms=args.hop / 1000))
+
+
+def _plan_on(args: argparse.Namespace, links: list[str] | None, machine: Machine | None) -> Iterator[list[Series]]:
+    """ZeRO-3 jobs use expandable segments, and so run apart, as job S does."""
+    shared = (links, args.shape, args.ranks, args.steps, args.zero_overlay, args.patched_tree, args.record)
     for stage3, real in itertools.product((False, True), repeat=2):
         jobs = {
             system: {name: job for name, job in jobs_of(system, args).items() if _kind_of(job) == (stage3, real)}
             for system in args.systems
         }
         every = [
-            Series(families_of(jobs[s]), stage3, real, s, *shared, args.budgets, args.turns) for s in jobs if jobs[s]
+            Series(families_of(jobs[s]), stage3, real, s, *shared, args.budgets, args.turns, machine)
+            for s in jobs
+            if jobs[s]
         ]
         if args.turns == 1:
             yield from ([series] for series in every)

@@ -9,9 +9,10 @@ import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Model, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from .jobs import CLIPPING, Job
+from .peers import tell_the_fixes_of_the_nodes
 from .vision import WithTower
 
-LEARNING_RATE = 1e-6
+LEARNING_RATE = 1e-5  # it sets how many weights a step changes
 
 
 class Trainer(NamedTuple):
@@ -79,6 +80,7 @@ def with_deepspeed(job: Job, model: Any, overlay_block: dict[str, Any]) -> Train
     from deepspeed_overlay.observe.recorder import facts_of
 
     deepspeed_overlay.enable()
+    tell_the_fixes_of_the_nodes()
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     config = {
         "train_micro_batch_size_per_gpu": job.batch[0],

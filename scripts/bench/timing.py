@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from .jobs import LINKS, Job
-from .links import FREE
 from .network import network
 from .systems import Trainer
 
@@ -25,11 +24,11 @@ class Passes:
         self.recorded: tuple[Callable[[], object], Callable[[], object]] = self._passes, trainer.step
 
     def rows(self, links: list[str], count: int) -> Iterator[Figures]:
-        network.use(FREE)
+        network.use_between_rows()
         # Stock ZeRO-3 records its trace in the second step, and first follows it in the third.
         first = max(self._step()["peak"] for _ in range(3 if self._job.zero["stage"] == 3 else 1))
         for link in links:
-            network.use(LINKS[link])
+            network.use(network.machine or LINKS[link])
             steps = [self._step() for _ in range(count)]
             self._trainer.check()
             memory = {key: max(step[key] for step in steps) for key in ("resident", "peak", "reserved")}
@@ -70,7 +69,7 @@ class WholeSteps:
         self.recorded: tuple[Callable[[], object], Callable[[], object]] = self._cycle, lambda: None
 
     def rows(self, links: list[str], count: int) -> Iterator[Figures]:
-        network.use(FREE)
+        network.use_between_rows()
         _settle()
         for _ in range(self._warm_up):
             self._forward()
@@ -79,7 +78,7 @@ class WholeSteps:
         self._forward()
         for link in links:
             self._peak = _settle()
-            network.use(LINKS[link])
+            network.use(network.machine or LINKS[link])
             marks = [_mark()]
             for _ in range(count):
                 self._cycle()
@@ -91,7 +90,7 @@ class WholeSteps:
             if not math.isfinite(loss := self._loss.item()):
                 raise FloatingPointError(f"the loss is {loss}")
             yield figures
-        network.use(FREE)
+        network.use_between_rows()
         self._finish_step()
         _synchronize()
 
@@ -125,7 +124,7 @@ class Generations:
             self._train()
         first = _peaks()["peak"]
         for link in links:
-            network.use(LINKS[link])
+            network.use(network.machine or LINKS[link])
             resident = _settle()
             times = []
             for _ in range(count):

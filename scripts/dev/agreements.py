@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-_METHODS = ("differs", "intersection", "min", "of_each_rank", "share", "start_max", "union")
+_METHODS = ("differs", "intersection", "max", "min", "of_each_rank", "share", "start_max", "union")
 _OWNERS = ("ranks", "self._ranks", "self._sender")
 _DEADLOCK_CHECKS = ("block_until", "block_until_all_can_join")
 _IMPLEMENTATIONS = ("rank_sync", "bucket_sender")  # which pass the calls on

@@ -20,6 +20,8 @@ from .patches.tree import BASE_TAG, ROOT, SeriesError, changed_files, checkout
 FENCE_TESTS = ["simulated/test_fences.py"]
 AGREEMENT_TESTS = [
     "simulated/test_agreements.py",
+    "unit/runtime/zero/test_by_node.py::TestTheChoice",
+    "unit/runtime/zero/test_changed_weights.py::TestRanksThatDiffer",
     "unit/runtime/zero/test_caught_errors.py::TestSkippedBatches::test_the_ranks_vote_after_a_forward_has_raised",
     "unit/runtime/zero/test_drop_in.py::TestWrittenShards::test_on_one_rank_before_a_pass_that_gathers",
     "unit/runtime/zero/test_lone_passes.py::TestDeadlock",
@@ -68,12 +70,18 @@ LIKELY_CATCHERS = {
     "memory_budget": "one_rank_has_no_room",
     "metadata: block": "at_a_barrier",
     "metadata: of_each": "further_backward",
+    "nodes: max([torch": "deterministic",
+    "nodes: max([within": "slowest_rank",
+    "nodes: of_each": "what_and_why",
     "param_group: union": "without_a_gradient",
     "release_policy": "returned_weight persistent_weight",
     "resident_set": "lost_weight",
     "scheduler": "modules_at_stage_2",
     "stale_copies": "before_a_pass",
     "trace: union": "never_runs",
+    "weight_gather: differs": "in_the_other",
+    "weight_gather: max": "too_many",
+    "weight_gather: min": "clocks",
 }
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from deepspeed_overlay.report.trace_events import Collector, Message, Work
 from scripts.bench import peers
 from scripts.bench.links import FREE, MACHINES, Group, Link
-from scripts.bench.network import Network
+from scripts.bench.network import Call, Network
 from scripts.bench.recording import label_collectives
 
 ROOT = Path(peers.__file__).parents[2]
@@ -82,20 +82,36 @@ def test_bytes_on_the_link(network, n):
 
 @pytest.mark.parametrize(("ranks", "latency"), [(8, 0.02), (64, 0.18), (512, 1.46)])
 def test_time_is_latency_plus_bytes_over_bandwidth(network, ranks, latency):
-    assert network.charge(1e9, Group(ranks, ranks // 8)) == 0
+    call = Call(1e9, Group(ranks, ranks // 8))
+    assert network.charge(call) == 0
     network.use(Link(25))
-    assert network.charge(1e9, Group(ranks, ranks // 8)) == pytest.approx(40 + latency)
-    assert network.charge(1e9, Group(ranks, ranks // 8), launch=False) == pytest.approx(40)
+    assert network.charge(call) == pytest.approx(40 + latency)
+    assert network.charge(call._replace(launch=False)) == pytest.approx(40)
 
 
-@pytest.mark.parametrize(("members", "ms"), [(range(8), 2.47), (range(16), 78.32), ([0, 8], 333.38)])
-def test_a_group_within_a_node_or_across_two(network, monkeypatch, members, ms):
-    world, charged = group(len(members)), []
+def at_a_gigabyte(network, monkeypatch, members, collective):
+    """The milliseconds and SMs on `eth2` of a collective on `NUMEL` floats, if those were a gigabyte."""
+    world, network.calls = group(len(members)), []
     monkeypatch.setitem(dist.distributed_c10d._world.pg_group_ranks, world, dict.fromkeys(members))
-    monkeypatch.setattr(network, "charge", lambda *args, **_: charged.append(args))
-    world.all_gather_single(ones(), ones(NUMEL // len(members)))
-    ((link_bytes, *call, _),) = charged
-    assert MACHINES["eth2"].milliseconds(link_bytes * 1e9 / (4 * NUMEL), *call) == pytest.approx(ms, abs=0.01)
+    collective(world)
+    (call,) = network.calls
+    ms = call._replace(link_bytes=call.link_bytes * 1e9 / (4 * NUMEL)).milliseconds(MACHINES["eth2"])
+    return round(ms, 2), MACHINES["eth2"].multiprocessors(call.group, call.is_all_reduce)
+
+
+@pytest.mark.parametrize(("members", "cost"), [(range(8), (2.47, 24)), (range(16), (78.31, 4)), ([0, 8], (333.38, 4))])
+def test_a_group_within_a_node_or_across_two(network, monkeypatch, members, cost):
+    shard = ones(NUMEL // len(members))
+    measured = at_a_gigabyte(network, monkeypatch, members, lambda world: world.all_gather_single(ones(), shard))
+    assert measured == pytest.approx(cost, abs=0.011)
+
+
+@pytest.mark.parametrize(("peer", "cost"), [(1, (2.82, 24)), (8, (666.72, 4))])
+def test_an_all_to_all_goes_by_its_peers(network, monkeypatch, peer, cost):
+    sizes = [NUMEL * (rank == peer) for rank in range(16)]
+    assert (
+        at_a_gigabyte(network, monkeypatch, range(16), lambda w: w.alltoall_base(ones(), ones(), sizes, sizes)) == cost
+    )
 
 
 def test_only_gradients_are_late(network):
@@ -125,7 +141,7 @@ def test_what_is_received_is_finite(network):
 def test_streams_take_turns_on_the_link(network, monkeypatch):
     log = []
     network._idle = SimpleNamespace(record=lambda stream: log.append(f"record {stream.cuda_stream}"))
-    network._spin = lambda _: log.append("sleep")
+    network._spin = lambda *_: log.append("sleep")
     for number, ms in [(0, 1), (0, 1), (1, 0), (1, 1)]:
         stream = SimpleNamespace(cuda_stream=number, wait_event=lambda _: log.append("wait"))
         monkeypatch.setattr(torch.cuda, "current_stream", lambda _, stream=stream: stream)
@@ -153,3 +169,10 @@ def test_a_step_has_the_products_of_fsdp2s():
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     ours, theirs = (float(row.split()[1]) for row in printed.splitlines()[-2:])
     assert ours == theirs > 0
+
+
+def test_the_fixes_keep_a_slow_link_less_busy_than_stock_and_fsdp2():
+    command = [sys.executable, "-m", "scripts.bench.link_time", "--machines", "eth2", "--hops", "20"]
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    stock2, fixed2, stock3, fixed3, fsdp2 = map(float, printed.splitlines()[-1].split()[3:])
+    assert 0 < fixed2 < 0.65 * stock2 and 0 < fixed3 < 0.6 * min(stock3, fsdp2)

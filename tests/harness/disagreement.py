@@ -10,6 +10,7 @@ from .subject import mechanism
 OWN_ANSWERS = {
     "differs": lambda number: False,
     "intersection": set,
+    "max": list,
     "min": list,
     "of_each_rank": lambda number: [number] * 2,
     "share": lambda value: ([] if value is None else [value], True),

@@ -120,7 +120,7 @@ class _GroupGather:
 
     def _start_timing(self) -> float:
         """Once every rank's device has finished the update."""
-        self._ranks.max([0])
+        dist.barrier(self._process_group)
         return time.perf_counter()
 
     def _microseconds_since(self, start: float, flat: torch.Tensor) -> int:

@@ -84,6 +84,16 @@ class TestChangedWeights(DistributedTest):
             _, _, *messages = sent().gathers[-6:]
         assert len(messages) == 4 and sum(map(sum, messages)) < 0.4 * 2 * 12 * LAYER
 
+    def test_a_fast_link_is_tried_again_only_after_the_next_timing(self):
+        with mock.patch.object(mechanism("zero12.weight_gather"), "_STEPS_BETWEEN_TIMINGS", 4):
+            sent = sent_with_stocks_bits(fine_tune(), seconds=2, steps=8)
+        assert sent == [*HEAD, "changes", "all"] * 2
+
+    def test_fp32_weights_are_sent_whole(self):
+        assert sent_with_stocks_bits(fine_tune(bf16={"enabled": False})) == ["all"] * 4
+
+
+class TestRanksThatDiffer(DistributedTest):
     @pytest.mark.parametrize("block", [0, 5], ids=["in_its_own_partition", "in_the_other"])
     @pytest.mark.parametrize("edit", EDITS)
     def test_a_copy_that_one_rank_has_edited_is_mended(self, edit, block):
@@ -92,7 +102,7 @@ class TestChangedWeights(DistributedTest):
                 EDITS[edit](engine.module.blocks[block].up.weight.data)
 
         sent = sent_with_stocks_bits(fine_tune(), model={}, between=between)
-        assert sent == [*HEAD, "changes", "all", "all"] or (block == 0 and sent == [*HEAD, "changes", "changes"])
+        assert sent == [*HEAD, "changes", "all", "all"]
 
     def test_too_many_changes(self):
         def between(engine):
@@ -105,16 +115,8 @@ class TestChangedWeights(DistributedTest):
         sent = sent_with_stocks_bits(fine_tune(2, zero), spare_bytes=2**40 * dist.get_rank())
         assert sent == [*HEAD, "changes", "all", "all"]
 
-    def test_a_fast_link_is_tried_again_only_after_the_next_timing(self):
-        with mock.patch.object(mechanism("zero12.weight_gather"), "_STEPS_BETWEEN_TIMINGS", 4):
-            sent = sent_with_stocks_bits(fine_tune(), seconds=2, steps=8)
-        assert sent == [*HEAD, "changes", "all"] * 2
-
     def test_ranks_whose_clocks_differ_choose_alike(self):
         assert sent_with_stocks_bits(fine_tune(), seconds=2 * dist.get_rank()) == [*HEAD, "changes", "changes"]
-
-    def test_fp32_weights_are_sent_whole(self):
-        assert sent_with_stocks_bits(fine_tune(bf16={"enabled": False})) == ["all"] * 4
 
 
 class TestChangedWeightsOfFourRanks(DistributedTest):
