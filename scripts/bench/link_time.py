@@ -6,6 +6,7 @@ and nothing overlaps. The fixes send every weight, as they do when too many have
 
 import argparse
 import dataclasses
+import math
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -16,7 +17,7 @@ import deepspeed  # noqa: F401 (once for all the processes, with the fixes not y
 import torch
 
 from .jobs import JOBS
-from .links import MACHINES, Machine
+from .links import FACTORS, MACHINES, RANKS_OF_A_NODE, Group, Machine
 from .narrow import narrow_trainer
 from .network import Call, network
 
@@ -35,7 +36,8 @@ def calls_of_a_step(job: str, system: str, ranks: int, collectives: str) -> list
     trainer = narrow_trainer(JOBS[job], system, NARROWER, ranks, collectives)
     tokens = torch.zeros(1, 4, dtype=torch.int64)
     for _ in range(4):
-        network.calls = calls = []
+        calls: list[Call] = []
+        network.calls = calls
         trainer.backward(trainer.forward(input_ids=tokens, labels=tokens).loss)
         trainer.step()
     return [call._replace(link_bytes=call.link_bytes * NARROWER**2) if call.is_payload else call for call in calls]
@@ -49,11 +51,22 @@ class LinkTimes:
 
     def milliseconds(self, job: str, system: str, machine: Machine) -> float:
         is_slow = machine.node is not None and machine.node.gigabytes_per_second > 10 * machine.gigabytes_per_second
-        run = job, system, machine.ranks, "by_node" if is_slow and system == "overlay" else "flat"  # as "auto" chooses
+        collectives = "by_node" if is_slow and system == "overlay" else "flat"  # as "auto" chooses
+        # FSDP2 makes the same calls on any number of ranks, but on many it would pad the narrow model's few rows.
+        run = job, system, RANKS_OF_A_NODE if system == "fsdp2" else machine.ranks, collectives
         if run not in self._calls:
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
                 self._calls[run] = process.submit(calls_of_a_step, *run).result()
-        return sum(call.milliseconds(machine) for call in self._calls[run])
+        calls = (
+            [_on_ranks(call, machine.ranks) for call in self._calls[run]] if system == "fsdp2" else self._calls[run]
+        )
+        return sum(call.milliseconds(machine) for call in calls)
+
+
+def _on_ranks(call: Call, ranks: int) -> Call:
+    factor = FACTORS["all_gather"]
+    link_bytes = call.link_bytes * factor(ranks) / factor(call.group.ranks)
+    return call._replace(link_bytes=link_bytes, group=Group(ranks, math.ceil(ranks / RANKS_OF_A_NODE)))
 
 
 def main() -> None:

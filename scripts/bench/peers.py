@@ -230,6 +230,14 @@ class EmulatedPeers(dist.ProcessGroup):
         link_bytes = max(_nbytes(outputs[1:]), _nbytes(sources[1:]))
         return self._run("all_to_all", opts, (*sources, *outputs), link_bytes, fill, self._as_pairs(None))
 
+    def send(self, tensors: Tensors, peer: int, tag: int) -> _Work:
+        group = self._as_pairs([rank == peer for rank in range(self._ranks)])
+        return self._run("send", None, tuple(tensors), _nbytes(tensors), group=group)
+
+    def recv(self, tensors: Tensors, peer: int, tag: int) -> _Work:
+        """It runs beside a send, in the link's other direction."""
+        return _Work()
+
     def _as_pairs(self, *sizes_by_peer: Sequence[int] | None) -> Group:
         """An all-to-all has no ring. If any of it leaves the node, all of it gets one rank's share of that link."""
         pairs = (zip(self._nodes, sizes or [1] * self._ranks, strict=True) for sizes in sizes_by_peer)

@@ -6,7 +6,7 @@
 A ring through all ranks carries nearly the whole tensor into and out of every node. Here a node receives only the
 other nodes' shards, and sends only the other nodes' parts of its own sum. On two nodes that is half as much.
 
-Note [One stream for two communicators]
+Note [One stream for all communicators]
     NCCL can deadlock if ranks start the calls of two communicators in different orders. So an engine that sends by
     node makes its all-gathers, its reductions and its metadata all-reduces on one stream, or after that stream's work.
 """
@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
 
 from .c10d import size_of
 from .collectives import FLAT, Collectives, can_coalesce
@@ -33,6 +34,8 @@ class ByNode(Collectives):
         across = [dist.new_group(list(world[first::ranks_in_a_node])) for first in range(ranks_in_a_node)]
         self.within = within[self.node]
         self.across = across[self.local_rank]  # one rank of each node
+        for group in (self.within, self.across):
+            _connect(group)
 
     def serves(self, group: Any) -> bool:
         """A smaller group, such as hpZ's or that of an expert's copies, keeps its one ring."""
@@ -73,3 +76,14 @@ class ByNode(Collectives):
         else:
             for output, source in zip(outputs, sources, strict=True):
                 collective([output], [source], self.within)
+
+
+def _connect(group: Any) -> None:
+    """NCCL allocates at a group's first calls. In the middle of a pass it might find all memory in torch's cache."""
+    device = torch.device(get_accelerator().current_device_name())
+    count = 2 if can_coalesce(device) else 1
+    wholes, parts = (list(torch.zeros(count, 4 * ranks, device=device)) for ranks in (size_of(group), 1))
+    FLAT.all_gather(wholes, parts, group)
+    FLAT.reduce_scatter(parts, wholes, group)
+    if size_of(group) == 2:  # ZeRO-1/2 exchanges its gradients so
+        dist.all_to_all_single(torch.empty_like(wholes[0]), wholes[0], group=group)

@@ -69,6 +69,14 @@ def reduce_scatter_coalesced(outputs: list[torch.Tensor], sources: list[torch.Te
     _finish(reduce(outputs, sources, options))
 
 
+def pass_on(sent: torch.Tensor, received: torch.Tensor, to_rank: int, from_rank: int, group: Any) -> None:
+    """An all-to-all could do this too, but NCCL would then connect every pair of ranks."""
+    send = torch.distributed.P2POp(torch.distributed.isend, sent, to_rank, group)
+    receive = torch.distributed.P2POp(torch.distributed.irecv, received, from_rank, group)
+    for work in torch.distributed.batch_isend_irecv([send, receive]):
+        _finish(work)
+
+
 def _finish(work: Any) -> None:
     if work is not None:
         work.wait()

@@ -71,6 +71,13 @@ def overlap_setting(engine: Any) -> bool | None:
     return None if is_unset else bool(engine.zero_overlap_comm())
 
 
+def forward_communicates(engine: Any) -> bool:
+    """NCCL can deadlock when two communicators are busy at once, and the ranks' devices start them in other orders."""
+    if engine.has_moe_layers or engine.mpu is not None or engine.sequence_parallel_size > 1:
+        return True
+    return any(isinstance(module, torch.nn.SyncBatchNorm) for module in engine.module.modules())
+
+
 def _to_reduce_ring(engine: Any) -> dict[str, object]:
     has_wide_sums = engine.get_data_types() == (torch.bfloat16, torch.float32)
     return {

@@ -21,7 +21,7 @@ from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 
 from .by_node import ByNode
-from .c10d import group_or_world, size_of
+from .c10d import group_or_world, pass_on, size_of
 from .engine_log import report
 from .rank_check import check_ranks_agree, state_terms
 from .rank_sync import RankSync
@@ -45,19 +45,22 @@ class _Findings:
 _findings: weakref.WeakKeyDictionary[Any, _Findings] = weakref.WeakKeyDictionary()  # by default process group
 
 
-def choose_collectives(engine: Any, group: Any) -> ByNode | None:
-    """None stands for flat collectives. It asks the other ranks, so the engine must have stated all of its terms."""
+def choose_collectives(engine: Any, group: Any, doubt: str | None = None) -> ByNode | None:
+    """None stands for flat collectives. It asks the other ranks, so the engine must have stated all of its terms.
+
+    ``doubt`` is a reason for ``"auto"`` to stay flat, which is the same on every rank.
+    """
     setting = engine._config.zero_overlay.collectives
     state_terms(engine, "its collectives", collectives=setting)
     if size_of(group) < _FEWEST_RANKS and setting != "by_node":
         return None
     check_ranks_agree(engine)
-    by_node, reason = _choose(setting, group)
+    by_node, reason = _choose(setting, group, doubt)
     report(engine, f"sends {'by node' if by_node else 'flat collectives'}, because {reason}")
     return by_node
 
 
-def _choose(setting: str, group: Any) -> tuple[ByNode | None, str]:
+def _choose(setting: str, group: Any, doubt: str | None) -> tuple[ByNode | None, str]:
     reason = f'{BLOCK}.collectives is "{setting}"'
     if setting == "flat":
         return None, reason
@@ -70,6 +73,8 @@ def _choose(setting: str, group: Any) -> tuple[ByNode | None, str]:
         return None, obstacle
     findings = _findings.setdefault(group_or_world(), _Findings())
     if setting == "auto":
+        if doubt is not None:
+            return None, doubt
         if ranks.max([torch.are_deterministic_algorithms_enabled()])[0]:
             return None, "torch's deterministic mode is on, in which the links aren't timed"
         findings.slowdown = findings.slowdown or _measure_slowdown(ranks, runs[0])
@@ -116,11 +121,10 @@ def _measure_slowdown(ranks: RankSync, ranks_in_a_node: int) -> float:
 def _microseconds_to_pass(nbytes: int, peers: list[int], group: Any) -> int:
     """Sends to the first of ``peers`` and receives from the second. The best of a few rounds leaves out connecting."""
     sent, received = torch.zeros(2, nbytes, dtype=torch.uint8, device=get_accelerator().current_device_name())
-    to_each, from_each = ([nbytes * (rank == peer) for rank in range(size_of(group))] for peer in peers)
     seconds = []
     for _ in range(_ROUNDS):
         start = time.perf_counter()
-        dist.all_to_all_single(received, sent, from_each, to_each, group=group)
+        pass_on(sent, received, peers[0], peers[1], group)
         received[0].item()  # the host waits for the message
         seconds.append(time.perf_counter() - start)
     return 1 + int(min(seconds) * 1e6)

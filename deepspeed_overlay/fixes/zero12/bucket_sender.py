@@ -75,11 +75,8 @@ class BucketSender:
 
     def reduce(self, bucket: Bucket, gradients: list[LocalGradient | None], backward_communicates: bool) -> None:
         """Empties ``gradients``, which has an entry for each of the bucket's weights. None stands for zeros."""
-        current, stream = current_stream(), self._stream
-        buffer = self._pack(bucket, gradients, current)
+        buffer = self._pack(bucket, gradients, current_stream())
         gradients.clear()
-        if stream is not None:
-            stream.wait_stream(current)
         with self._launching(backward_communicates):
             self._launch(bucket, buffer)
 
@@ -119,6 +116,8 @@ class BucketSender:
     @contextlib.contextmanager
     def _launching(self, backward_communicates: bool) -> Iterator[None]:
         """Goes around the collectives for gradients. See Note [One order across communicators]."""
+        if self._stream is not None:
+            self._stream.wait_stream(current_stream())
         may_overlap = not (self.has_seen_other_collectives() or backward_communicates) or self._overlap_was_asked
         yield
         self._collectives = count_collectives()

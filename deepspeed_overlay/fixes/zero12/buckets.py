@@ -17,7 +17,7 @@ from deepspeed import comm as dist
 
 from ..common.packing import RANKS_OF_A_NODE, Fit, pack, padding_to_align
 
-# On the fastest links, a chain saves over a tree in this many bytes what a slow hop of 20 us costs it.
+# Each rank of a chain can add 20 us. On the fastest links, a chain gains that much on a tree for every 9 MB.
 _LATENCY_BYTES_PER_RANK = 9 * 10**6
 _WORTH_ALIGNING_BYTES = 16 * 2**20
 

@@ -12,14 +12,21 @@ import torch
 
 BYTES_PER_CHANGE = 3
 BYTES_TO_APPLY_A_CHANGE = BYTES_PER_CHANGE + 8 + 2  # its message, its position, and a copy of its value
+BYTES_TO_ENCODE_A_CHANGE = 27  # three lists of positions, and its message
 
 _LONGEST_DISTANCE = 255
 _COLUMNS = 1021  # a prime, so that they don't line up with those of a weight
 _ODD_MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
 
 
-def to_list(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    """A mask of the elements that a message lists."""
+def count(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Of the elements that a message lists. A plain sum would first copy the whole mask to int64."""
+    mask = _listed_mask(old, new).view(torch.uint8)
+    in_rows = len(mask) - len(mask) % _LONGEST_DISTANCE
+    return mask[:in_rows].view(-1, _LONGEST_DISTANCE).sum(1, dtype=torch.uint8).sum() + mask[in_rows:].sum()
+
+
+def _listed_mask(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     mask = old != new
     mask[_LONGEST_DISTANCE - 1 :: _LONGEST_DISTANCE] = True
     mask[-1:] = True
@@ -28,7 +35,7 @@ def to_list(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
 
 def encode(old: torch.Tensor, new: torch.Tensor, entries: int) -> torch.Tensor:
     """The message has room for ``entries`` changes. Spare entries repeat the last element, at a distance of 0."""
-    found = to_list(old, new).nonzero().view(-1)
+    found = _listed_mask(old, new).nonzero().view(-1)
     positions = torch.cat([found.new_full((1,), -1), found, found[-1:].expand(entries - len(found))])
     return torch.cat([new[positions[1:]].view(torch.uint8), positions.diff().to(torch.uint8)])
 

@@ -6,14 +6,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from ..common.by_node import ByNode
 from ..common.collectives import FLAT
-from ..common.coverage import Obstacles, fix_applies, overlap_setting
+from ..common.coverage import Obstacles, fix_applies, forward_communicates, overlap_setting
 from ..common.engine_log import report, report_lost_gains
 from ..common.nodes import choose_collectives
 from ..common.packing import RANKS_OF_A_NODE
@@ -51,7 +50,8 @@ def set_up_zero12(engine: Any, optimizer: Any, more_obstacles: Obstacles = ()) -
     if not fix_applies(engine, "reduce_ring", obstacles, more_obstacles):
         return
     no_overlap = _why_no_overlap(engine, optimizer)
-    state_terms(engine, "reduce_ring", bucket_size=optimizer.reduce_bucket_size, overlap=no_overlap is None)
+    overlap = "off" if no_overlap else "asked for" if optimizer.overlap_comm else "by default"
+    state_terms(engine, "reduce_ring", bucket_size=optimizer.reduce_bucket_size, overlap=overlap)
     no_weight_sync = no_overlap or _why_no_weight_sync(engine)
     if overlaps_gather := engine._config.zero_overlay.overlap_gather and not no_weight_sync:
         state_terms(engine, "its weights", overlap_gather=True)
@@ -87,9 +87,7 @@ def _make_reducer(engine: Any, optimizer: Any, budget: ReduceBudget | None, by_n
     if not get_accelerator().is_synchronized_device():
         optimizer.reduction_stream = communication_stream()
     weights, overlaps, stock_bytes = list_weights(optimizer), budget is not None, _stock_bucket_bytes(optimizer)
-    # Across nodes a flat call pays a latency for every rank, which only the user's whole bucket may repay.
-    has_long_rings = by_node is None and dist.get_world_size(optimizer.dp_process_group) > RANKS_OF_A_NODE
-    bucket_bytes = stock_bytes if has_long_rings else min(stock_bytes, _BUCKET_BYTES)
+    bucket_bytes = _bucket_bytes(optimizer, overlaps, by_node)
     accumulated = AccumulatedGradients(optimizer, HostCopies(optimizer, overlaps) if optimizer.cpu_offload else None)
     parts = optimizer, optimizer.reduction_stream, accumulated, budget
     sender = ByNodeSender(*parts, by_node, _waiting_bytes(optimizer, by_node)) if by_node else BucketSender(*parts)
@@ -99,6 +97,18 @@ def _make_reducer(engine: Any, optimizer: Any, budget: ReduceBudget | None, by_n
     if overlaps and not optimizer.partition_gradients and not optimizer.overlap_comm:
         speculation = Speculation(engine, sum(weight.param.nbytes for weight in weights if weight.own), bucket_bytes)
     return Reducer(engine, optimizer, weights, scheduler, sender, accumulated, deferred, speculation)
+
+
+def _bucket_bytes(optimizer: Any, overlaps: bool, by_node: ByNode | None) -> int:
+    """Across nodes a flat call pays a latency for every rank, which only the user's whole bucket may repay.
+
+    We hold up to three buckets: gradients, their concatenation, and one in flight. Stock does so with
+    ``overlap_comm``.
+    """
+    stock_bytes = _stock_bucket_bytes(optimizer)
+    largest = stock_bytes // 2 if overlaps and not optimizer.overlap_comm else stock_bytes
+    has_long_rings = by_node is None and dist.get_world_size(optimizer.dp_process_group) > RANKS_OF_A_NODE
+    return max(largest * has_long_rings, min(stock_bytes, _BUCKET_BYTES))
 
 
 def _stock_bucket_bytes(optimizer: Any) -> int:
@@ -122,7 +132,7 @@ def _make_budget(engine: Any, optimizer: Any, by_node: ByNode | None) -> ReduceB
 def _make_deferred_reductions(engine: Any, optimizer: Any, budget: ReduceBudget) -> DeferredReductions | None:
     if not optimizer.partition_gradients or optimizer.cpu_offload:
         return None
-    if _forward_communicates(engine):
+    if forward_communicates(engine):
         report(engine, "gains less, because forward has collectives of its own, which no reduction may run beside")
         return None
     return DeferredReductions(engine, budget)
@@ -142,7 +152,7 @@ def _remedies(engine: Any, optimizer: Any, overlaps: bool, can_overlap_gather: b
 def _why_no_overlap(engine: Any, optimizer: Any) -> str | None:
     """Where ``overlap_comm`` is unset, overlap is on unless that could change what the script sees."""
     is_unset = overlap_setting(engine) is None
-    is_safe = (optimizer.partition_gradients or _can_speculate(optimizer)) and not _forward_communicates(engine)
+    is_safe = (optimizer.partition_gradients or _can_speculate(optimizer)) and not forward_communicates(engine)
     if engine.pipeline_parallelism:
         return "pipeline parallelism"
     has_streams = not get_accelerator().is_synchronized_device()
@@ -160,11 +170,4 @@ def _can_speculate(optimizer: Any) -> bool:
 def _why_no_weight_sync(engine: Any) -> str | None:
     if engine._config.hybrid_engine.enabled:
         return "the hybrid engine, whose kernels read the weights unseen"
-    return "the collectives in forward" if _forward_communicates(engine) else None
-
-
-def _forward_communicates(engine: Any) -> bool:
-    """NCCL can deadlock when two communicators are busy at once, and the ranks' devices start them in other orders."""
-    if engine.has_moe_layers or engine.mpu is not None or engine.sequence_parallel_size > 1:
-        return True
-    return any(isinstance(module, torch.nn.SyncBatchNorm) for module in engine.module.modules())
+    return "the collectives in forward" if forward_communicates(engine) else None

@@ -13,6 +13,7 @@ Note [Copies that differ]
     compare checksums of their copies, and make a plain gather too if those differ.
 """
 
+import contextlib
 import time
 from typing import Any
 
@@ -26,6 +27,7 @@ from ..common.engine_log import announce
 from ..common.memory import allocated_bytes
 from ..common.packing import padding_to_align
 from ..common.rank_sync import RankSync
+from ..common.torch_private import OutOfMemoryError
 from ..common.wait_clock import Cause, waits_for
 from . import changes
 
@@ -70,71 +72,79 @@ class _GroupGather:
         self._has_announced = False
 
     def keep_old_weights(self) -> None:
-        """The copy takes the place of the gradients that the update has dropped. With offload it needs other room."""
-        if self._time_to_beat is not None:
-            own = self._own(self._flat()).view(torch.int16)
-            self._old = own.clone() if not self._optimizer.cpu_offload or own.nbytes <= _spare_bytes() else None
+        """The copy usually takes the place of the 16-bit gradients that the update has dropped.
+
+        A rank without it has all ranks make a plain gather. In deterministic mode, applying changes would sort them.
+        """
+        if self._time_to_beat is None or torch.are_deterministic_algorithms_enabled():
+            return
+        optimizer, own = self._optimizer, self._own(self._weights()).view(torch.int16)
+        replaces_gradients = not optimizer.cpu_offload and optimizer.gradient_accumulation_dtype == optimizer.dtype
+        if replaces_gradients or own.nbytes <= _spare_bytes():
+            with contextlib.suppress(OutOfMemoryError):
+                self._old = own.clone()
 
     def gather(self) -> None:
-        flat, old, self._old = self._flat(), self._old, None
+        weights, old, self._old = self._weights(), self._old, None
         self._steps += 1
-        is_worth_trying = flat.element_size() == 2 and flat.nbytes >= _LEAST_BYTES
+        is_worth_trying = weights.element_size() == 2 and weights.nbytes >= _LEAST_BYTES
         if is_worth_trying and self._steps % _STEPS_BETWEEN_TIMINGS == 2:  # the first gather also connects the ranks
             start = self._start_timing()
-            self._gather_all(flat)
-            self._time_to_beat = self._microseconds_since(start, flat)
+            self._gather_all(weights)
+            self._time_to_beat = self._microseconds_since(start, weights)
         elif self._time_to_beat is None:
-            self._gather_all(flat)
+            self._gather_all(weights)
         else:
             start = self._start_timing()
-            is_complete = self._gather_changes(flat.view(torch.int16), old)
+            is_complete = self._gather_changes(weights.view(torch.int16), old)
             if not is_complete:
-                self._gather_all(flat)
-            if not is_complete or self._microseconds_since(start, flat) >= self._time_to_beat:
+                self._gather_all(weights)
+            if not is_complete or self._microseconds_since(start, weights) >= self._time_to_beat:
                 self._time_to_beat = None
             elif not self._has_announced:
                 announce(f"sends only the weights that changed in parameter group {self._index}, which is quicker")
                 self._has_announced = True
 
-    def _gather_all(self, flat: torch.Tensor) -> None:
-        self._collectives.all_gather([flat], [self._own(flat)], self._process_group)
+    def _gather_all(self, weights: torch.Tensor) -> None:
+        self._collectives.all_gather([weights], [self._own(weights)], self._process_group)
 
-    def _gather_changes(self, flat: torch.Tensor, old: torch.Tensor | None) -> bool:
+    def _gather_changes(self, weights: torch.Tensor, old: torch.Tensor | None) -> bool:
         """Returns whether all ranks now have all the new weights, which is the same answer on each."""
-        ranks, new = size_of(self._process_group), self._own(flat)
+        ranks, new = size_of(self._process_group), self._own(weights)
         width = _NUMEL_OF_A_PIECE // ranks
         pieces = [slice(start, min(start + width, len(new))) for start in range(0, len(new), width)]
-        counts = [len(new)] * len(pieces)
+        spare, counts = _spare_bytes(), [len(new)] * len(pieces)
         if old is not None:
-            counts = torch.stack([changes.to_list(old[piece], new[piece]).sum() for piece in pieces]).tolist()
-        least_spare_negated, *counts = self._ranks.max([-_spare_bytes(), *counts])
-        has_room = ranks * max(counts) * changes.BYTES_TO_APPLY_A_CHANGE <= -least_spare_negated
+            counts = torch.stack([changes.count(old[piece], new[piece]) for piece in pieces]).tolist()
+        least_spare_negated, *counts = self._ranks.max([-spare, *counts])
+        needed = max(counts) * (changes.BYTES_TO_ENCODE_A_CHANGE + ranks * changes.BYTES_TO_APPLY_A_CHANGE)
+        has_room = needed <= -least_spare_negated
         if old is None or not has_room or sum(counts) * changes.BYTES_PER_CHANGE >= new.nbytes:
             return False
         for piece, count in zip(pieces, counts, strict=True):
             message = changes.encode(old[piece], new[piece], count + padding_to_align(count, itemsize=1))
             messages = message.new_empty(ranks, len(message))
             self._collectives.all_gather([messages.view(-1)], [message], self._process_group)
-            changes.apply(messages, flat.view(ranks, -1), piece)
-        return not self._ranks.differs(changes.checksum(flat))  # Note [Copies that differ]
+            changes.apply(messages, weights.view(ranks, -1), piece)
+        return not self._ranks.differs(changes.checksum(weights))  # Note [Copies that differ]
 
     def _start_timing(self) -> float:
         """Once every rank's device has finished the update."""
         dist.barrier(self._process_group)
         return time.perf_counter()
 
-    def _microseconds_since(self, start: float, flat: torch.Tensor) -> int:
+    def _microseconds_since(self, start: float, weights: torch.Tensor) -> int:
         """The least of any rank, which has waited least for the others."""
-        flat[0].item()  # the host waits for the gather
+        weights[0].item()  # the host waits for the gather
         return self._ranks.min([int(1e6 * (time.perf_counter() - start))])[0]
 
-    def _flat(self) -> torch.Tensor:
+    def _weights(self) -> torch.Tensor:
         """``offload_states`` gives the buffer new memory, so no view of it is kept."""
-        flat: torch.Tensor = self._optimizer.bit16_groups_flat[self._index].data
-        return flat
+        weights: torch.Tensor = self._optimizer.bit16_groups_flat[self._index].data
+        return weights
 
-    def _own(self, flat: torch.Tensor) -> torch.Tensor:
-        return flat.view(size_of(self._process_group), -1)[dist.get_rank(self._process_group)]
+    def _own(self, weights: torch.Tensor) -> torch.Tensor:
+        return weights.view(size_of(self._process_group), -1)[dist.get_rank(self._process_group)]
 
 
 def _spare_bytes() -> int:

@@ -79,9 +79,10 @@ class AllGatherer:
     """The gather stream of one engine."""
 
     def __init__(self, message_bytes: int, launch_bytes: int = 0, collectives: Collectives = FLAT) -> None:
-        """A copied message holds up to ``message_bytes``. A coalesced launch costs no memory, and may be larger.
+        """A launch either copies small weights into one message, or coalesces a call for each large weight.
 
-        Across nodes each call of a coalesced launch would pay the ring's latency, so a whole launch is one message.
+        A message holds up to ``message_bytes``. Coalescing costs no memory, so it may take ``launch_bytes``. Across
+        nodes each coalesced call would pay the ring's latency, so there all of a launch is copied into one message.
         """
         self.stream = None if get_accelerator().is_synchronized_device() else communication_stream()
         self._device = torch.device(get_accelerator().current_device_name())

@@ -16,7 +16,7 @@ from ..common import upstream_state
 from ..common.by_node import ByNode
 from ..common.c10d import size_of
 from ..common.collectives import FLAT, can_coalesce
-from ..common.coverage import ONE_RANK, Obstacles, fix_applies, offloads_weights
+from ..common.coverage import ONE_RANK, Obstacles, fix_applies, forward_communicates, offloads_weights
 from ..common.engine_log import report, report_lost_gains
 from ..common.memory import bytes_allowed
 from ..common.nodes import choose_collectives
@@ -86,7 +86,7 @@ def set_up_zero3(engine: Any, optimizer: Any, more_obstacles: Obstacles = ()) ->
     report(engine, f"event_release is on, prefetching {limits.prefetch_bytes / 1e6:,.0f} MB ahead{within}")
     report_lost_gains(engine)
     if trains:
-        watch_first_steps(engine, list(_remedies(engine)))
+        watch_first_steps(engine, list(_remedies(engine, optimizer)))
 
 
 def begin_zero3_forward(engine: Any) -> None:
@@ -104,7 +104,8 @@ def _build(engine: Any, optimizer: Any, limits: Limits) -> ModuleHooks:
     group = max((param.ds_process_group for param in model.parameters()), key=dist.get_world_size)
     keeps_stock_bits = size_of(group) <= MOST_RANKS_WITH_STOCKS_BITS
     _state_terms(engine, optimizer, limits)
-    by_node = choose_collectives(engine, group)
+    doubt = "the model has collectives of its own, which would run beside those by node"
+    by_node = choose_collectives(engine, group, doubt if forward_communicates(engine) else None)
 
     # Weights and gradients on this rank.
     gatherer = AllGatherer(limits.message_bytes, limits.launch_bytes, by_node or FLAT)
@@ -162,7 +163,7 @@ def _make_scatterer(
     """Our gathers let the host run ahead, which stock's reductions can't bound, so the two are replaced together."""
     upstream_state.take_over_gradients(optimizer)
     if by_node is not None:
-        optimizer.reduce_and_partition_stream = gather_stream  # Note [One stream for two communicators]
+        optimizer.reduce_and_partition_stream = gather_stream  # Note [One stream for all communicators]
     elif engine.zero_overlap_comm() and optimizer.reduce_and_partition_stream is not None:
         optimizer.reduce_and_partition_stream = communication_stream()
     budget = engine._config.zero_overlay.reduce_budget
@@ -175,8 +176,8 @@ def _budget_bytes(engine: Any) -> int | None:
     return None if budget is None else bytes_allowed(budget)
 
 
-def _remedies(engine: Any) -> Iterator[Remedy]:
+def _remedies(engine: Any, optimizer: Any) -> Iterator[Remedy]:
     if (_budget_bytes(engine) or 0) < bytes_allowed(Share(0.8)):
         yield Remedy(Cause.WEIGHTS, '"zero_overlay": {"memory_budget": "85%"}', bytes_allowed(Share(0.2)))
-    if not engine.zero_overlap_comm() and not get_accelerator().is_synchronized_device():
+    if (stream := optimizer.reduce_and_partition_stream) is not None and stream == get_accelerator().default_stream():
         yield Remedy(Cause.GRADIENTS, '"overlap_comm": true')

@@ -177,7 +177,7 @@ def _optimizer_step(stock: Stock, self: Any, group: int) -> None:
 
 @RING.around(Optimizer, "_optimizer_step")
 def keeping_the_old_weights(stock: Stock, self: Any, group: int) -> None:
-    """It goes around the seam above, since the offloaded update writes the weights there. DeepSpeed does so next."""
+    """The offloaded update writes the weights inside the seam above. DeepSpeed writes them after this call."""
     if self.weight_gather is not None and self.cpu_offload:
         self.weight_gather.keep_old_weights(group)
     stock(self, group)

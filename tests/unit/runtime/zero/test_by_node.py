@@ -35,9 +35,9 @@ def by_node(config, **zero):
     return config | {"zero_overlay": config["zero_overlay"] | BY_NODE, "zero_optimization": zero}
 
 
-def line_of(config):
+def line_of(config, model=None):
     """Rank 0's line on the choice."""
-    with contextlib.redirect_stdout(io.StringIO()) as log, engine_for(config):
+    with contextlib.redirect_stdout(io.StringIO()) as log, engine_for(config, model):
         pass
     lines = [line for line in log.getvalue().splitlines() if " sends by node" in line or " sends flat" in line]
     assert len(lines) == (dist.get_rank() == 0)
@@ -77,6 +77,15 @@ class TestTwoByTwo(DistributedTest):
         with on_nodes(2), race_prone():
             weights = trained(config, Routed, some_blocks, 6)
         torch.testing.assert_close(weights, in_plain_torch(config, Routed, some_blocks, 6), rtol=1e-4, atol=1e-6)
+
+    def test_two_nodes_send_in_both_directions_at_once(self):
+        config = by_node(make_config(2, gradient_accumulation_steps=1), **ROOM_TO_WAIT)
+        with on_nodes(2), engine_for(config, {"hidden": (WIDTH,) * 4, "bias": False}) as engine:
+            for batch in batches(2):
+                with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+                    forward_backward(engine, batch)
+                engine.step()
+        assert [(len(call.args[0]), len(call.args[1])) for call in exchange.mock_calls] == [(LAYER // 2,) * 2] * 4
 
     @pytest.mark.parametrize("stage", [2, 3])
     def test_a_rank_with_another_setting_is_named(self, stage):
@@ -123,11 +132,17 @@ class TestTheChoice(DistributedTest):
         with on_hosts("gghh"), mock.patch.object(mechanism("common.nodes"), "_PROBE_BYTES", (4096, 8192)):
             assert "times as long between its 2 nodes as within one" in line_of(make_config(2))
 
+    def test_auto_keeps_zero3_flat_beside_the_models_own_collectives(self):
+        with on_hosts("aabb"):
+            assert "flat collectives, because the model has" in line_of(
+                make_config(3), lambda: torch.nn.SyncBatchNorm(4)
+            )
+
     def test_nothing_is_timed_if_any_rank_is_deterministic(self):
         with (
             on_hosts("iijj"),
             mock.patch.object(torch, "are_deterministic_algorithms_enabled", lambda: dist.get_rank() == 1),
-            mock.patch.object(dist, "all_to_all_single", side_effect=AssertionError),
+            mock.patch.object(mechanism("common.nodes"), "pass_on", side_effect=AssertionError),
         ):
             assert "flat collectives, because torch's deterministic mode" in line_of(make_config(2))
 

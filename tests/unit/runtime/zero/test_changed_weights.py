@@ -141,7 +141,7 @@ def test_a_message_turns_the_old_elements_into_the_new(numel, share):
     new, columns = old.clone(), slice(5, 5 + numel)
     new[:, columns] += torch.rand(3, numel, generator=generator) < share
     pairs = list(zip(old[:, columns], new[:, columns], strict=True))
-    entries = 2 * max(int(changes.to_list(*pair).sum()) for pair in pairs)
+    entries = 2 * max(int(changes.count(*pair)) for pair in pairs)
     changes.apply(torch.stack([changes.encode(*pair, entries) for pair in pairs]), old, columns)
     assert torch.equal(old, new)
 
