@@ -26,7 +26,7 @@ INTERFACE = "two-nodes"
 _NETWORK = "192.0.2.0/24"
 _ADDRESSES = ("192.0.2.1", "192.0.2.2")  # they exist only inside the namespaces
 _RANKS_IN_A_NODE = 4
-_LOG_LINES = 60  # of each node, which are shown if the job fails
+_LOG_LINES = 400  # of each node, which are shown if the job fails. The tracebacks come before a long summary.
 
 
 def _run(command: str) -> str:
