@@ -83,9 +83,9 @@ def _record_choices() -> list[str]:
     nodes = vars(importlib.import_module("deepspeed_overlay.fixes.common.nodes"))
     choose, choices = nodes["_choose"], []
 
-    def timed(setting: str, group: Any) -> Any:
+    def timed(setting: str, *arguments: Any) -> Any:
         start = time.perf_counter()
-        by_node, reason = choose(setting, group)
+        by_node, reason = choose(setting, *arguments)
         choice, seconds = "by_node" if by_node else "flat", time.perf_counter() - start
         choices.append(f'"{setting}" chose "{choice}" in {seconds:.2f} s, because {reason}.')
         return by_node, reason
