@@ -13,6 +13,7 @@ from ..compat.closures import untie_closures
 from ..compat.obstacles import obstacles, stands
 from ..compat.repairs import check_repairs
 from ..compat.uncaught_errors import explain_uncaught_errors
+from ..fixes.budget.setup import begin_budgeted_forward, end_budgeted_step, release_activations, set_up_budget
 from ..fixes.common import upstream_state
 from ..fixes.common.coverage import check_coverage
 from ..fixes.common.rank_check import check_ranks_agree, sign_in
@@ -43,6 +44,7 @@ def _configure_zero_optimizer(stock: Stock, self: Any, optimizer: Any) -> Any:
         set_up = set_up_zero3 if fix == "event_release" else set_up_zero12
         set_up(self, zero_optimizer, obstacles(self, zero_optimizer, fix))
         set_up_offload(self, zero_optimizer, left_out().get("offload_update"))
+        set_up_budget(self, zero_optimizer)
         if fix == "event_release" and self._config.zero_overlay.event_release:
             explain_uncaught_errors()
     return zero_optimizer
@@ -101,9 +103,24 @@ def _backward_prologue(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> An
 
 @(RING | RELEASE).around(DeepSpeedEngine, "forward")
 def forward(stock: Stock, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    begin_budgeted_forward(self, args, kwargs)
     note_forward(self)
     begin_zero12_forward(self.optimizer)
     begin_zero3_forward(self)
+    return stock(self, *args, **kwargs)
+
+
+@(RING | RELEASE).around(DeepSpeedEngine, "_take_model_step")
+def _take_model_step(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+    stock(self, *args, **kwargs)
+    end_budgeted_step(self)
+
+
+@(RING | RELEASE).around(DeepSpeedEngine, "destroy")
+@(RING | RELEASE).around(DeepSpeedEngine, "empty_partition_cache")
+@(RING | RELEASE).around(DeepSpeedEngine, "offload_states")
+def handing_memory_back(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    release_activations(self)
     return stock(self, *args, **kwargs)
 
 

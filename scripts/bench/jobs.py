@@ -90,6 +90,8 @@ class Job:
     small: bool = False  # the model has 3B weights
     is_real: bool = False  # it runs on one rank, with nothing emulated
 
+    lengths: tuple[int, ...] = ()  # if set, the micro-batches take these lengths in turn
+
     def shape(self, name: str) -> dict[str, Any]:
         return (_EXPERT_SHAPES if self.sparse else _SMALL_SHAPES if self.small else SHAPES)[name]
 
@@ -130,6 +132,9 @@ def _on_one_gpu(job: Job, small: bool = True) -> Job:
 
 JOBS = {
     **{f"W{count}{suffix}": _fine_tune(zero, count) for suffix, zero in FINE_TUNES.items() for count in (1, 4)},
+    "W1-unchecked": replace(_fine_tune(FINE_TUNES[""], 1), checkpointing=False),
+    "W1-reentrant": replace(_fine_tune(FINE_TUNES[""], 1), reentrant=True),
+    "W4-varied": replace(_fine_tune(FINE_TUNES[""], 4), batch=(1, 8192), lengths=(2816, 8192, 512, 5376)),
     "W1-offload": _offloaded(2, 1),
     "W1-offload3": _offloaded(3, 1),
     "W1-reflow": _offloaded(3, 1, reflow={}),

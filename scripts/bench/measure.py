@@ -81,7 +81,7 @@ def _measure_family(series: Series, family: Family, report: Callable[[Row], None
     first = next(iter(family.values()))
     shape = first.shape(series.shape)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    budgets = series.budgets if series.system in ("overlay", "patches") and first.zero["stage"] == 3 else []
+    budgets = series.budgets if series.system in ("overlay", "patches") else []
     network.use_between_rows()
     model = build_model(first, shape, device)
     if series.system in RIVALS:

@@ -110,7 +110,7 @@ def with_deepspeed(job: Job, model: Any, overlay_block: dict[str, Any]) -> Train
         engine.micro_steps = 0  # the engine finds a step's end from this count
 
     def set_budget(nbytes: int) -> None:
-        engine.optimizer.parameter_offload.param_coordinator.module_hooks.phases.cache.budget.nbytes = nbytes
+        engine._spending.budget.nbytes = nbytes
 
     def check() -> None:
         """In bf16 ZeRO-1/2 skip nothing, and give a norm of -1 for one that isn't finite."""

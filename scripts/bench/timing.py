@@ -64,6 +64,7 @@ class WholeSteps:
     def __init__(self, job: Job, trainer: Trainer, tokens: torch.Tensor, warm: bool) -> None:
         self._job, self._trainer, self._tokens = job, trainer, tokens
         self._peak = 0.0
+        self._lengths = itertools.cycle(job.lengths or [job.batch[1]])
         # The first update allocates Adam's state, and stock ZeRO-3 first follows its trace in the third micro-batch.
         self._warm_up = 1 if warm else max(2, math.ceil(3 / job.accumulation))
         self.recorded: tuple[Callable[[], object], Callable[[], object]] = self._cycle, lambda: None
@@ -99,7 +100,8 @@ class WholeSteps:
         self._forward()
 
     def _forward(self) -> None:
-        self._loss: torch.Tensor = self._trainer.forward(input_ids=self._tokens, labels=self._tokens)[0]
+        tokens = self._tokens[:, : next(self._lengths)]
+        self._loss: torch.Tensor = self._trainer.forward(input_ids=tokens, labels=tokens)[0]
 
     def _finish_step(self) -> None:
         for micro_batch in range(self._job.accumulation):

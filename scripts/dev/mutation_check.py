@@ -67,7 +67,7 @@ LIKELY_CATCHERS = {
     "coordinator: block": "other_rank_waits_in",
     "coordinator: differs": "under_a_budget",
     "hook_agreement": "hook_at_stage_2",
-    "memory_budget": "one_rank_has_no_room",
+    "param_cache": "one_rank_has_no_room",
     "metadata: block": "at_a_barrier",
     "metadata: of_each": "further_backward",
     "nodes: max([torch": "deterministic",

@@ -120,6 +120,9 @@ def bytes_leaving_a_node(ranks_in_a_node):
         watched("all_gather_function", ring),
         watched("reduce_scatter_function", ring),
         watched("reduce", lambda tensors, _: tensors[0].nbytes),
-        watched("all_to_all_single", lambda tensors, _: tensors[1].nbytes),
+        watched(
+            "all_to_all_single",
+            lambda tensors, ranks: tensors[1].nbytes if tensors[1].dim() == 1 else ring(tensors, ranks),
+        ),
     ):
         yield mean_over_nodes

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 from unittest import mock
 
 import deepspeed
@@ -43,13 +44,18 @@ def job(budget, model=MODEL):
             peak = max(peak, device.memory.peak_bytes)
         return peak, gathered[0]
 
-    def count(params, outputs, *how):
+    def count(collectives, sources, outputs):
         gathered[0] += sum(output.nbytes for output in outputs)
-        real(params, outputs, *how)
+        real(collectives, sources, outputs)
 
     gather, gathered = mechanism("zero3.all_gather"), [0]
     real, config = gather._all_gather, budgeted(make_config(3, gradient_accumulation_steps=3), budget)
-    with simulate() as device, mock.patch.object(gather, "_all_gather", count), engine_for(config, model) as engine:
+    with (
+        simulate() as device,
+        mock.patch.object(gather, "_all_gather", count),
+        mock.patch.object(mechanism("budget.setup"), "blocks_of", lambda _: []),  # so that all room goes to weights
+        engine_for(config, model) as engine,
+    ):
         for _ in range(2):
             step()
         device.reset_peak_memory_stats()
@@ -85,20 +91,20 @@ class TestDial(DistributedTest):
     def test_frozen_weights_stay_across_steps(self):
         assert steady(ROOMY, frozen=range(1, BLOCKS))[1] == 2 * WEIGHT_BYTES
 
-    def test_a_budget_under_the_lean_peak_warns_once_and_stays_lean(self):
-        with mock.patch.object(mechanism("zero3.memory_budget").logger, "warning") as warning:
+    def test_a_budget_under_the_lean_peak_says_so_once_and_stays_lean(self):
+        with contextlib.redirect_stdout(io.StringIO()) as log:
             assert steady(1000)[1] == steady("auto")[1]
-        assert sum("memory_budget" in call.args[0] for call in warning.mock_calls) == (dist.get_rank() == 0)
+        assert log.getvalue().count("and keeps nothing") == (dist.get_rank() == 0)
 
     def test_the_rank_with_least_room_decides(self):
-        """And a longer batch makes all ranks give memory back."""
+        """And a longer batch makes all ranks give memory back before it runs."""
         budget = steady("auto")[0] + MODEL_BYTES
         with job(budget) as (_, step, _):
             _, before = step()
             first, _ = step(rows=64 + 32 * dist.get_rank())
             second, after = step(rows=64 + 32 * dist.get_rank())
             _, later = step()
-        assert (first > budget) == (dist.get_rank() == 1) and second <= budget
+        assert first <= budget and second <= budget
         assert before < after == later
 
     def test_two_engines_share_the_room(self):

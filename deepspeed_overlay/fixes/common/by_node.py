@@ -19,7 +19,7 @@ from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 
 from .c10d import size_of
-from .collectives import FLAT, Collectives, can_coalesce
+from .collectives import FLAT, Collectives, can_coalesce, has_reduce_scatter
 
 
 class ByNode(Collectives):
@@ -64,9 +64,15 @@ class ByNode(Collectives):
             FLAT.reduce_scatter(outputs, sources, group)
             return
         node_sums = [output.new_empty(self.nodes, len(output)) for output in outputs]
+        received = None if has_reduce_scatter(self.across) else list(map(torch.empty_like, node_sums))
         parts = [part for source in sources for part in source.view(self.nodes, len(source) // self.nodes)]
         self._within_the_node(FLAT.reduce_scatter, [row for table in node_sums for row in table], parts)
-        FLAT.reduce_scatter(outputs, [table.view(-1) for table in node_sums], self.across)
+        if received is None:
+            FLAT.reduce_scatter(outputs, [table.view(-1) for table in node_sums], self.across)
+            return
+        for output, own, of_each_node in zip(outputs, node_sums, received, strict=True):
+            dist.all_to_all_single(of_each_node, own, group=self.across)
+            torch.sum(of_each_node, 0, out=output)
 
     def _within_the_node(
         self, collective: Callable[..., None], outputs: list[torch.Tensor], sources: list[torch.Tensor]

@@ -45,6 +45,11 @@ def can_coalesce(device: torch.device) -> bool:
     return required_torch_version(min_version=2.8) and _wrappers_are_idle(device, None)
 
 
+def has_reduce_scatter(group: Any) -> bool:
+    """gloo's is an all-reduce, which sends twice as much."""
+    return not is_gloo(group)
+
+
 def least_coalesced_bytes() -> int:
     """The size from which a whole tensor is worth a call of its own in a coalesced launch."""
     return _COALESCED_BYTES_PER_RANK * int(dist.get_world_size())

@@ -13,6 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as every_module
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import _StopRecomputationError
 
@@ -43,6 +44,8 @@ add_each, copy_each, norm_of_each = torch._foreach_add_, torch._foreach_copy_, t
 # How a subclass gets to run an operation that it has intercepted, and finds its operands.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 leaves_of: Callable[[Any], list[Any]] = tree_leaves
+# The documented way to see each kernel's call, which has no public name.
+DispatchMode = TorchDispatchMode
 # How checkpointing ends a recomputation that has saved all that backward needs.
 StopRecomputing = _StopRecomputationError
 OutOfMemoryError = torch.cuda.OutOfMemoryError  # its only name in torch 2.4 #ignore-cuda
@@ -72,6 +75,11 @@ def is_checkpointing() -> bool:
     """Whether torch's non-reentrant checkpointing gets the tensors that autograd saves, in either of its runs."""
     hooks = _saving_hooks(False)
     return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith(_HOOKS_OF_CHECKPOINTING)
+
+
+def saving_hooks() -> Any:
+    """The innermost ones, where ``is_checkpointing``. Hooks that are set inside them can call them in no other way."""
+    return _saving_hooks(False)
 
 
 def current_stream_key() -> object:

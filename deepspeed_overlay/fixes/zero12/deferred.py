@@ -13,12 +13,12 @@ Note [Deferred reductions]
 """
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ..common import torch_private
+from ..common.blocks import blocks_of
 from ..common.memory import Headroom, allocated_bytes
 from ..guards.backward_hooks import discount_hooks
 from .reduce_budget import ReduceBudget
@@ -35,8 +35,7 @@ class DeferredReductions:
         self._budget = budget
         self._queue = budget.queue
         self._always_allowed = budget.nbytes if budget.stock_bytes is None else budget.stock_bytes
-        stacks = sorted(_lists_of_blocks(engine.module), key=lambda stack: sum(p.numel() for p in stack.parameters()))
-        self._blocks = [block for stack in stacks for block in stack.children()]
+        self._blocks = blocks_of(engine.module)
         self._handles: list[Any] = []
         self._saw_forward = False
         self._forward_peak = 0
@@ -81,12 +80,3 @@ class DeferredReductions:
         self._saw_forward = True
         if torch.is_grad_enabled():
             self._forward_peak = allocated_bytes()[0]
-
-
-def _lists_of_blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """The outermost ones."""
-    if isinstance(module, torch.nn.ModuleList | torch.nn.Sequential):
-        yield module
-    else:
-        for child in module.children():
-            yield from _lists_of_blocks(child)

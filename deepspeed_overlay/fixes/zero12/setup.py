@@ -64,8 +64,6 @@ def set_up_zero12(engine: Any, optimizer: Any, more_obstacles: Obstacles = ()) -
     else:
         halved = "reduce_ring sends each gradient to its owner alone"
         report(engine, f"{halved}, and overlaps nothing because of {no_overlap}")
-    if engine._config.zero_overlay.memory_budget is not None:
-        report(engine, "has no use for memory_budget, since all of its weights are always gathered")
     if overlaps_gather:
         optimizer.weight_sync = WeightSync(engine.module, optimizer)
     else:

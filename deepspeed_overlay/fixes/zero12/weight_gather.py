@@ -5,7 +5,7 @@
 
 At the learning rates of fine-tuning, a step is too small to change most 16-bit weights. Finding and applying the
 changes takes passes over the model, which a fast link doesn't repay. So the ranks time a plain gather now and then,
-and send changes for as long as that takes less time. The weights have the same bits either way, so timing decides no
+and send changes for as long as that has saved time. The weights have the same bits either way, so timing decides no
 result.
 
 Note [Copies that differ]
@@ -68,6 +68,7 @@ class _GroupGather:
         self._ranks = RankSync(self._process_group)
         self._steps = 0
         self._time_to_beat: int | None = None  # a plain gather's, for as long as changes are sent
+        self._time_saved = 0  # since that gather, so that one step with many changes doesn't end the saving
         self._old: torch.Tensor | None = None  # this rank's partition before the update
         self._has_announced = False
 
@@ -91,15 +92,15 @@ class _GroupGather:
         if is_worth_trying and self._steps % _STEPS_BETWEEN_TIMINGS == 2:  # the first gather also connects the ranks
             start = self._start_timing()
             self._gather_all(weights)
-            self._time_to_beat = self._microseconds_since(start, weights)
+            self._time_to_beat, self._time_saved = self._microseconds_since(start, weights), 0
         elif self._time_to_beat is None:
             self._gather_all(weights)
         else:
             start = self._start_timing()
-            is_complete = self._gather_changes(weights.view(torch.int16), old)
-            if not is_complete:
+            if not self._gather_changes(weights.view(torch.int16), old):
                 self._gather_all(weights)
-            if not is_complete or self._microseconds_since(start, weights) >= self._time_to_beat:
+            self._time_saved += self._time_to_beat - self._microseconds_since(start, weights)
+            if self._time_saved <= 0:
                 self._time_to_beat = None
             elif not self._has_announced:
                 announce(f"sends only the weights that changed in parameter group {self._index}, which is quicker")

@@ -11,11 +11,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..common import upstream_state
+from ..common.memory_budget import MemoryBudget
 from ..common.rank_sync import RankSync
 from ..common.sharded_params import gathered_bytes
 from ..common.upstream_types import Zero3Param
 from ..guards.shard_writes import differ_from_their_shards
-from .memory_budget import MemoryBudget
 from .param import ParamStates, State, evict
 from .registry import ParamRegistry
 
@@ -32,7 +32,9 @@ class ParamCache:
         outlier_bytes: int,
         trains: bool,
     ) -> None:
-        self.budget = MemoryBudget(budget_bytes, ranks, states, trains)
+        self.budget = MemoryBudget(budget_bytes, trains)
+        self.budget.spenders.add(self)
+        self._ranks = ranks
         self._params = params
         self._states = states
         self._outlier_bytes = outlier_bytes
@@ -52,8 +54,23 @@ class ParamCache:
         """Every rank calls this as a pass begins, with the weights of each planned fetch."""
         if fetches is not self._fetches:
             self._fetches, self._candidates = fetches, self._by_worth(fetches)
-        cached_ids = self._states.cached_ids = self.budget.choose(self._candidates).difference(excluded)
+        (room,) = self._ranks.min([self.budget.room() - self.budget.bytes_before_weights])
+        chosen, self.budget.bytes_for_weights = set(), 0
+        for param in self._candidates:
+            if (with_it := self.budget.bytes_for_weights + gathered_bytes(param)) <= room:
+                chosen.add(param.ds_id)
+                self.budget.bytes_for_weights = with_it
+        cached_ids = self._states.cached_ids = chosen.difference(excluded)
         evict(param for param in self._states.having(State.CACHED) if param.ds_id not in cached_ids)
+
+    def missing_bytes(self) -> int:
+        """Of the weights that more room would keep."""
+        return sum(map(gathered_bytes, self._candidates)) - self.budget.bytes_for_weights
+
+    def held_bytes(self) -> int:
+        return sum(map(gathered_bytes, self._states.having(State.CACHED)))
+
+    take_most_held_bytes = held_bytes  # the cache only grows during a pass
 
     def begin_step(self, optimizer: Any) -> None:
         self._about_to_change = {param.ds_id for group in optimizer.fp16_groups for param in group}

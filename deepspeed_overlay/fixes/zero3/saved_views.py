@@ -12,7 +12,7 @@ get a hook too, which keeps them as they are.
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +50,18 @@ def unpin_saved_views(params: Sequence[Zero3Param], outputs: Sequence[torch.Tens
         elif not isinstance(node, torch.autograd.function.FunctionCtx):  # which may need the very object that it saved
             with contextlib.suppress(RuntimeError):  # it has hooks, or is None
                 saved.register_hooks(pack, _unpack)
+
+
+def unpinner(params: Sequence[Zero3Param]) -> Callable[[torch.Tensor], Callable[[], torch.Tensor] | None]:
+    """``params`` are gathered. For a view of one of them, the result gives a function that makes that view again."""
+    by_address = {param.untyped_storage().data_ptr(): param for param in params}
+
+    def unpin(tensor: torch.Tensor) -> Callable[[], torch.Tensor] | None:
+        return (
+            functools.partial(_unpack, _pack(by_address, tensor)) if _viewed(by_address, tensor) is not None else None
+        )
+
+    return unpin
 
 
 def hooks_of(weight: Any) -> Any:

@@ -82,7 +82,9 @@ def set_up_zero3(engine: Any, optimizer: Any, more_obstacles: Obstacles = ()) ->
         handle.remove()
     offload.forward_hooks, offload.backward_hooks = hooks.register(offload.module), []
     budget_bytes = _budget_bytes(engine)
-    within = "" if budget_bytes is None else f", and keeping weights within a peak of {budget_bytes / 1e9:.3g} GB"
+    within = (
+        "" if budget_bytes is None else f", and spending spare memory within a peak of {budget_bytes / 1e9:.3g} GB"
+    )
     report(engine, f"event_release is on, prefetching {limits.prefetch_bytes / 1e6:,.0f} MB ahead{within}")
     report_lost_gains(engine)
     if trains:

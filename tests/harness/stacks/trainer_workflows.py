@@ -84,11 +84,13 @@ def lora(job):
 
     # On that release stock ZeRO-3 fails with frozen weights under the default kind of checkpointing.
     kind = {"gradient_checkpointing_kwargs": {"use_reentrant": True}} if is_at_most("0.18.7") else {}
-    args = arguments(job, gradient_checkpointing=True, **kind)
+    config = auto_config(job.stage) | {"zero_overlay": {"memory_budget": "1000GB"}}
+    args = arguments(job, deepspeed=config, max_steps=STEPS, gradient_checkpointing=True, **kind)
     adapters = LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True, lora_dropout=0.1)
     run = _language_trainer(get_peft_model(load_model(job.model), adapters), args)
     run.train()
     blocks = run.model.get_base_model().transformer.h
+    assert job.system == "stock" or run.model_wrapped._spending.activations.blocks_kept == len(blocks)
     return {**_record(run), "checkpointing": [_checkpoints(block) for block in blocks]}
 
 

@@ -89,6 +89,13 @@ class TestChangedWeights(DistributedTest):
             sent = sent_with_stocks_bits(fine_tune(), seconds=2, steps=8)
         assert sent == [*HEAD, "changes", "all"] * 2
 
+    def test_one_step_with_too_many_changes_does_not_end_the_saving(self):
+        def between(engine):
+            engine.optimizer.param_groups[0]["lr"] = 1e-2 if engine.global_steps == 3 else 2e-5
+
+        sent = sent_with_stocks_bits(fine_tune(), steps=5, between=between)
+        assert sent == [*HEAD, "changes", "changes", "all", "changes"]
+
     def test_fp32_weights_are_sent_whole(self):
         assert sent_with_stocks_bits(fine_tune(bf16={"enabled": False})) == ["all"] * 4
 
@@ -102,7 +109,7 @@ class TestRanksThatDiffer(DistributedTest):
                 EDITS[edit](engine.module.blocks[block].up.weight.data)
 
         sent = sent_with_stocks_bits(fine_tune(), model={}, between=between)
-        assert sent == [*HEAD, "changes", "all", "all"]
+        assert sent == [*HEAD, "changes", *(["all", "all"] if block else ["changes"])]  # an owner sends what it undid
 
     def test_too_many_changes(self):
         def between(engine):
