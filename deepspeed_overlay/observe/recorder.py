@@ -21,6 +21,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from ..compat.obstacles import carries_no_reduction_over
+from ..fixes.common.engine_log import announce
 from ..fixes.common.memory import device_bytes, peak_bytes
 from ..fixes.common.settings import BLOCK, switched_off
 from . import RECORD_VARIABLE, WARM_UP_STEPS
@@ -41,7 +42,8 @@ class Recorder(Observer):
         self._records_memory = self._owns_history = False
         self._profile: Any = None
         self._steps = self._peak = 0
-        self._is_starting = self._script_profiles = False
+        self._is_starting = self._script_profiles = self._has_ended = False
+        atexit.register(self._at_exit, os.getpid())
         wrap(torch.autograd.profiler.profile, "_prepare_trace", self._give_way)
         wrap(torch.autograd.profiler.emit_nvtx, "__enter__", self._give_way)
         wrap(torch.autograd.profiler.emit_itt, "__enter__", self._give_way)
@@ -53,8 +55,10 @@ class Recorder(Observer):
         self._check_folder()
         system = "stock-" * switched_off()
         self._stem = f"{system}{time.strftime('%Y%m%d-%H%M%S')}-rank{torch.distributed.get_rank()}"
-        atexit.register(self._at_exit, os.getpid())
-        if get_accelerator().device_name() == "cuda":
+        atexit.register(self._at_exit, os.getpid())  # again, in a rank that was forked after the import
+        if get_accelerator().device_name() != "cuda":
+            announce(f"{RECORD_VARIABLE} finds no GPU, so `ds_overlay report` won't be able to read what it records")
+        else:
             with self._or_say("the memory snapshot"):
                 if not torch._C._cuda_isHistoryEnabled():
                     torch.cuda.memory._record_memory_history(
@@ -134,13 +138,18 @@ class Recorder(Observer):
                 self._write("trace.json.gz", lambda path: _export(profile, path))
 
     def _at_exit(self, owner: int) -> None:
-        if os.getpid() != owner or self._steps >= _LAST_TRACED:
+        if os.getpid() != owner or self._steps >= _LAST_TRACED or self._has_ended:
+            return
+        self._has_ended = True
+        if not self._stem:
+            if os.environ.get("RANK") == "0":  # a launcher imports DeepSpeed too
+                print(f"{BLOCK}: nothing was recorded, since the job ended before it built an engine", file=sys.stderr)
             return
         self._end_snapshot()
         with self._or_say("the trace"):
             self._end_trace()
             if self._steps < _FIRST_TRACED:
-                raise RuntimeError(f"it begins with step {_FIRST_TRACED}, and the job made {self._steps}")
+                raise RuntimeError(f"it begins with step {_FIRST_TRACED}, and the job ended after {self._steps}")
 
     def _write(self, name: str, dump: Callable[[Path], None]) -> None:
         """The file appears whole or not at all."""

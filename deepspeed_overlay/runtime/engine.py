@@ -13,7 +13,13 @@ from ..compat.closures import untie_closures
 from ..compat.obstacles import obstacles, stands
 from ..compat.repairs import check_repairs
 from ..compat.uncaught_errors import explain_uncaught_errors
-from ..fixes.budget.setup import begin_budgeted_forward, end_budgeted_step, release_activations, set_up_budget
+from ..fixes.budget.setup import (
+    begin_budgeted_backward,
+    begin_budgeted_forward,
+    end_budgeted_step,
+    release_activations,
+    set_up_budget,
+)
 from ..fixes.common import upstream_state
 from ..fixes.common.coverage import check_coverage
 from ..fixes.common.rank_check import check_ranks_agree, sign_in
@@ -107,6 +113,12 @@ def forward(stock: Stock, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     note_forward(self)
     begin_zero12_forward(self.optimizer)
     begin_zero3_forward(self)
+    return stock(self, *args, **kwargs)
+
+
+@(RING | RELEASE).around(DeepSpeedEngine, "_backward_prologue")
+def telling_the_budget(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    begin_budgeted_backward(self)
     return stock(self, *args, **kwargs)
 
 

@@ -59,6 +59,9 @@ def test_bad_size_is_named(value):
         ({"zero_overlay": {"reduce_ring": 0}}, r"zero_overlay\.reduce_ring must be true or false"),
         ({"zero_overlay": {"prefetch_buget": 1}}, r'zero_overlay\.prefetch_buget .* mean "prefetch_budget"'),
         ({"zero_overlay": {"xyz": 1}}, r"zero_overlay\.xyz .*reduce_ring"),
+        ({"zero_overlay": {"reduce_budget": 2}}, r'reduce_budget is 2 bytes, .*"2GB"$'),
+        ({"ds_overlay": {}}, '"ds_overlay" must be named "zero_overlay"'),
+        ({"deepspeed_overlay": {}}, '"deepspeed_overlay" must be named "zero_overlay"'),
         ({"zero_overlay": False}, "must be an object"),
     ],
 )
@@ -92,6 +95,12 @@ class TestMemoryBudget:
         share = mechanism("common.settings").Share
         parsed = [self.budget(value, by_variable, monkeypatch) for value in ("70GB", "90%", " 12.5 % ", "auto")]
         assert parsed == [70 * 10**9, share(0.9), share(0.125), None]
+
+    @pytest.mark.parametrize(("value", "share"), [("70", "70%"), ("85", "85%"), ("140", "85%")])
+    def test_a_size_too_small_to_be_meant_gets_suggestions(self, value, share, by_variable, monkeypatch):
+        with pytest.raises(ValueError, match=f'too small to be meant.*"{value}GB".*"{share}"'):
+            self.budget(value, by_variable, monkeypatch)
+        assert self.budget("0", by_variable, monkeypatch) == 0
 
     @pytest.mark.parametrize("value", ["0.9", "0%", "101%", "-5%", "%", "most"])
     def test_a_bad_value_is_named(self, value, by_variable, monkeypatch):

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from ...fixes.common.released_gradients import set_gradient
 from ...seams import ANY, FREE, OFFLOAD, RELEASE, RING, Stock
 
-FREE.up_to("0.16.4").move(DeepSpeedEngine, "_backward_prologue", "backward")
+ANY.up_to("0.16.4").move(DeepSpeedEngine, "_backward_prologue", "backward")
 RELEASE.up_to("0.16.4").move(DeepSpeedEngine, "_forward_prologue", None)
 RELEASE.up_to("0.16.4").move(DeepSpeedEngine, "_forward_epilogue", None)
 RING.up_to("0.16.4").move(Stage2, "process_gradients", None)

@@ -10,10 +10,11 @@ Whatever is kept can be dropped at any time, since checkpointing is still there 
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -21,22 +22,30 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..common import torch_private
 from ..common.memory_budget import MemoryBudget, size_of_batch
 from .products import Products
-from .saved_tensors import SavedTensors, Unpinner
-from .trial import Trial
+from .saved_tensors import SavedTensors, ViewFinder
+from .trial import Trial, has_only_plain_tensors
 from .wrappers import unwrap, wrap
 
-_MOST_TRIALS = 8  # without a recomputation, after which a block is taken not to be checkpointed
+_MOST_TRIALS = 8  # steps in which it isn't recomputed, after which a block is taken not to be checkpointed
 _SAVED_BYTES_PER_PRODUCT_BYTE = 2  # a guess, until a block's saved tensors have been kept once
 
 _Context = contextlib.AbstractContextManager[Any]
 
 
+class _Case(NamedTuple):
+    """The circumstances for which a block has a trial of its own."""
+
+    block_id: int
+    is_in_training_mode: bool
+    may_skip_recomputing: bool  # else only its products can be kept
+
+
 @dataclass
 class _Record:
-    """What is known of one block, in one mode and with one way of keeping."""
+    """What is known of a block in one case."""
 
     may_keep: bool | None = None  # None until Note [Trial] has a verdict
-    trials: int = 0
+    steps_with_a_trial: set[int] = field(default_factory=set)
     most_bytes: int = 0  # that one call has needed
 
 
@@ -47,25 +56,30 @@ class Activations:
         self,
         blocks: Sequence[torch.nn.Module],
         budget: MemoryBudget,
-        unpinner_of: Callable[[Any], Unpinner | None],
+        view_finder_of: Callable[[Any], ViewFinder | None],
     ) -> None:
-        """``unpinner_of`` gives None for a running block whose recomputation may have collectives."""
-        self.blocks_kept = self.blocks_run = self.bytes_kept = 0  # in the latest forward
-        self._blocks, self._budget, self._unpinner_of = blocks, budget, unpinner_of
-        self._records: dict[tuple[int, bool, bool], _Record] = {}
+        """``view_finder_of`` gives None for a running block whose recomputation may have collectives."""
+        self.blocks_kept = self.blocks_run = self.bytes_kept = (
+            0  # in the latest forward, of those that passed their trials
+        )
+        self._blocks, self._budget, self._view_finder_of = blocks, budget, view_finder_of
+        self._records: dict[_Case, _Record] = {}
         self._communicating: set[int] = set()  # the ids of blocks that have made collectives of their own
         self._kept: list[weakref.ref[SavedTensors | Products]] = []  # the oldest first
         self._for_recomputation: Any = WeakIdKeyDictionary()  # by the storage of a block's input, and then by block
-        self._is_training = self._is_full = False  # in the latest forward
+        self._may_keep = self._is_full = False  # in the latest forward
+        self._forwards = self._releases = self._dispatch_modes = 0
         self._most_held_bytes = self.wanted_bytes = self._wanted_in_this_pass = 0
         budget.spenders.add(self)
 
     def begin_forward(self) -> None:
-        """Compiled code would be compiled again for our wrappers."""
-        self._is_training = torch.is_grad_enabled() and not torch_private.compiler_in_use()
-        if not self._is_training:
+        """Wraps the blocks, unless the process compiles. The first forward runs unwrapped, to show whether it does."""
+        self._forwards += torch.is_grad_enabled()
+        self._may_keep = torch.is_grad_enabled() and self._forwards > 1 and not torch_private.compiler_in_use()
+        if not self._may_keep:
             self._drop_down_to(self._room())
             return
+        self._dispatch_modes = torch_private.count_dispatch_modes()
         self._is_full = False
         self.blocks_kept = self.blocks_run = self.bytes_kept = self._wanted_in_this_pass = 0
         for block in self._blocks:
@@ -75,54 +89,60 @@ class Activations:
         """Drops everything, and leaves the blocks as they were."""
         self._drop_down_to(0)
         self._for_recomputation.clear()
+        self._releases += 1
         for block in self._blocks:
             unwrap(block)
 
     def held_bytes(self) -> int:
         return sum([kept.nbytes for reference in self._kept if (kept := reference()) is not None])
 
-    def take_most_held_bytes(self) -> int:
+    def read_and_reset_peak(self) -> int:
         most, self._most_held_bytes = self._most_held_bytes, self.held_bytes()
         return most
 
     def around(self, block: Any, inputs: list[torch.Tensor]) -> _Context:
         """The context for one call of ``block``."""
         by_block = self._for_recomputation.setdefault(inputs[0].untyped_storage(), {})
-        if torch_private.in_backward():
-            return self._replaying(by_block.pop(id(block), None))
         # A recomputation is matched with its forward by the input. It can't be if two calls have had the same one.
-        is_repeated, by_block[id(block)] = id(block) in by_block, None
+        is_repeated, of_forward, by_block[id(block)] = id(block) in by_block, by_block.get(id(block)), None
+        if torch_private.in_backward():
+            return self._replaying(of_forward)
+        # Reentrant checkpointing switches gradients off. The selective kind has a dispatch mode, and is left alone.
+        may_be_checkpointed = not torch.is_grad_enabled() or torch_private.may_have_saving_hooks()
+        has_new_mode = torch_private.count_dispatch_modes() != self._dispatch_modes
         if (
             is_repeated
-            or not self._is_training
-            or (torch.is_grad_enabled() and not torch_private.may_have_saving_hooks())
+            or has_new_mode
+            or not (self._may_keep and may_be_checkpointed)
+            or torch_private.compiler_in_use()
         ):
             return contextlib.nullcontext()
         self._budget.expect_also(size_of_batch([("the input of a block", inputs[0])]))
         self._drop_down_to(self._room())
         may_skip = torch_private.is_checkpointing() and id(block) not in self._communicating
-        unpin = self._unpinner_of(block) if may_skip else None
-        record = self._records.setdefault((id(block), block.training, unpin is None), _Record())
-        if record.may_keep is None and record.trials < _MOST_TRIALS:
-            record.trials += 1
-            by_block[id(block)] = record, (trial := Trial(block, sees_sharded_weights=unpin is not None))
-            return self._trying(record, trial, keeps_saved_tensors=unpin is not None)
+        find_view = self._view_finder_of(block) if may_skip else None
+        record = self._records.setdefault(_Case(id(block), block.training, find_view is not None), _Record())
+        if record.may_keep is None and len(record.steps_with_a_trial) < _MOST_TRIALS and has_only_plain_tensors(block):
+            record.steps_with_a_trial.add(self._releases)
+            on_communication = None if find_view is None else functools.partial(self._communicating.add, id(block))
+            by_block[id(block)] = record, (trial := Trial(block, on_communication))
+            return self._trying(record, trial, keeps_saved_tensors=find_view is not None)
         self.blocks_run += bool(record.may_keep)
         self._wanted_in_this_pass += record.most_bytes
         self.wanted_bytes = max(self.wanted_bytes, self._wanted_in_this_pass)
         if not record.may_keep or self._is_full or not self._room():
             return contextlib.nullcontext()
-        if unpin is None:
+        if find_view is None:
             by_block[id(block)] = record, (products := Products())
             return self._keeping(block, record, products)
-        free_storages = [tensor.untyped_storage().data_ptr() for tensor in (*inputs, *block.parameters())]
-        return self._keeping(block, record, SavedTensors(unpin, free_storages))
+        uncounted = [tensor.untyped_storage().data_ptr() for tensor in (*inputs, *block.parameters())]
+        return self._keeping(block, record, SavedTensors(find_view, uncounted))
 
     @contextlib.contextmanager
     def _trying(self, record: _Record, trial: Trial, keeps_saved_tensors: bool) -> Iterator[None]:
         with trial.recording():
             yield
-        record.most_bytes = trial.forward.product_bytes * (_SAVED_BYTES_PER_PRODUCT_BYTE if keeps_saved_tensors else 1)
+        record.most_bytes = trial.forward.nbytes * (_SAVED_BYTES_PER_PRODUCT_BYTE if keeps_saved_tensors else 1)
 
     @contextlib.contextmanager
     def _keeping(self, block: Any, record: _Record, kept: SavedTensors | Products) -> Iterator[None]:
@@ -158,7 +178,7 @@ class Activations:
                 yield
         finally:
             if isinstance(replay, Trial):
-                record.may_keep = replay.has_passed
+                record.may_keep = replay.has_passed and record.may_keep is not False
 
     def _room(self) -> int:
         return max(0, self._budget.room() - self._budget.bytes_for_weights)

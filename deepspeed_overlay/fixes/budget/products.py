@@ -21,7 +21,7 @@ _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.
 _Kernel = Callable[[], Any]
 
 
-class _Intercepting(torch_private.DispatchMode):
+class Intercepting(torch_private.DispatchMode):
     """A context in which ``handle`` makes each call of the chosen operators. It gets a key for the call too."""
 
     def __init__(self, is_chosen: Callable[[Any], bool], handle: Callable[[Hashable, _Kernel], Any]) -> None:
@@ -36,17 +36,17 @@ class _Intercepting(torch_private.DispatchMode):
 
 
 class Products:
-    """The products of one call of a block, in their order."""
+    """The outputs of the matrix multiplications in one call of a block, in their order."""
 
     def __init__(self) -> None:
         self._products: deque[tuple[Hashable, torch.Tensor]] = deque()
         self.nbytes = 0
 
     def recording(self) -> contextlib.AbstractContextManager[Any]:
-        return _Intercepting(_PRODUCTS.__contains__, self._record)
+        return Intercepting(_PRODUCTS.__contains__, self._record)
 
     def replaying(self) -> contextlib.AbstractContextManager[Any]:
-        return _Intercepting(_PRODUCTS.__contains__, self._replay)
+        return Intercepting(_PRODUCTS.__contains__, self._replay)
 
     def drop(self) -> None:
         self._products.clear()
@@ -69,12 +69,12 @@ class Fingerprints:
     """The sums of the products and the random numbers of one run of a block. They tell whether two runs are alike."""
 
     def __init__(self) -> None:
-        self.product_bytes = 0
+        self.nbytes = 0  # of the tensors that were summed
         self._calls: list[Hashable] = []
         self._sums: list[torch.Tensor] = []
 
     def recording(self) -> contextlib.AbstractContextManager[Any]:
-        return _Intercepting(
+        return Intercepting(
             lambda func: func in _PRODUCTS or torch.Tag.nondeterministic_seeded in func.tags, self._note
         )
 
@@ -88,7 +88,7 @@ class Fingerprints:
         if _is_dense(first := result[0] if isinstance(result, tuple | list) else result):
             self._calls.append(call)
             self._sums.append(fingerprint(first))
-            self.product_bytes += first.nbytes
+            self.nbytes += first.nbytes
         return result
 
 

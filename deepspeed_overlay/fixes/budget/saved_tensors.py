@@ -19,17 +19,17 @@ import torch
 
 from ..common import torch_private
 
-Unpinner = Callable[[torch.Tensor], Callable[[], torch.Tensor] | None]
-"""For a view of a gathered weight, gives a function that makes the view again from a later gather."""
+ViewFinder = Callable[[torch.Tensor], Callable[[], torch.Tensor] | None]
+"""For a view of a gathered weight, gives a function that makes the view again from a later gather. Else gives None."""
 
 
 class SavedTensors:
     """The tensors that one call of a block has saved. The graph owns them, and frees each as backward passes it."""
 
-    def __init__(self, unpin: Unpinner | None, free_storages: Collection[int]) -> None:
-        """``free_storages`` are the addresses of the weights and the inputs, which are in memory anyway."""
-        self._unpin = unpin
-        self._storages = set(free_storages)
+    def __init__(self, find_view: ViewFinder, uncounted: Collection[int]) -> None:
+        """``uncounted`` are the addresses of the weights and the inputs, which are in memory anyway."""
+        self._find_view = find_view
+        self._storages = set(uncounted)
         self._entries: list[weakref.ref[_Entry]] = []
         self.nbytes = 0
 
@@ -37,7 +37,7 @@ class SavedTensors:
     def recording(self) -> Iterator[None]:
         pack, unpack = torch_private.saving_hooks()
 
-        @functools.wraps(pack)  # by whose name the fixes know that checkpointing is at work
+        @functools.wraps(pack)  # ``is_checkpointing`` goes by its name
         def keep(tensor: torch.Tensor) -> _Entry:
             entry = _Entry(self, functools.partial(unpack, pack(tensor)))
             self._keep(entry, tensor.detach())
@@ -56,7 +56,7 @@ class SavedTensors:
         if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_nested:
             return  # its size is unknown, so it will be recomputed
         self._entries.append(weakref.ref(entry))
-        if self._unpin is not None and (make_view := self._unpin(tensor)) is not None:
+        if (make_view := self._find_view(tensor)) is not None:
             entry.make_view = make_view
             return
         entry.tensor, entry.version = tensor, torch_private.version_of(tensor)
@@ -79,7 +79,8 @@ class _Entry:
     def value(self) -> Any:
         if self.make_view is not None:
             return self.make_view()
-        if self.tensor is not None and torch_private.version_of(self.tensor) == self.version:
-            return self.tensor
-        self._owner.drop()  # the script has written to the tensor since, and recomputing makes the others too
+        tensor, self.tensor = self.tensor, None  # a fused backward may write to it, so a second backward recomputes
+        if tensor is not None and torch_private.version_of(tensor) == self.version:
+            return tensor
+        self._owner.drop()  # recomputing makes the others too
         return self._recompute()

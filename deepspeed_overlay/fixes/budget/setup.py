@@ -12,14 +12,19 @@ from ..common.engine_log import report
 from ..common.memory import bytes_allowed
 from ..common.memory_budget import MemoryBudget
 from ..common.settings import switched_off
+from ..common.torch_private import compiler_in_use
+from ..diagnostics.first_steps import add_gauge, add_remedy, larger_budget
 from .activations import Activations
-from .saved_tensors import Unpinner
+from .saved_tensors import ViewFinder
 from .spending import Spending
 
 
 def set_up_budget(engine: Any, optimizer: Any) -> None:
     """Call after the stage's own set-up."""
-    if (setting := engine._config.zero_overlay.memory_budget) is None or switched_off():
+    if switched_off():
+        return
+    if (setting := engine._config.zero_overlay.memory_budget) is None:
+        _advise_a_budget(engine, lambda: any(map(_is_checkpointed, engine.module.modules())))
         return
     coordinator = getattr(getattr(optimizer, "parameter_offload", optimizer), "param_coordinator", None)
     hooks = getattr(coordinator, "module_hooks", None)
@@ -32,17 +37,32 @@ def set_up_budget(engine: Any, optimizer: Any) -> None:
         return
     cache = hooks and hooks.phases.cache
     budget = cache.budget if cache else MemoryBudget(bytes_allowed(setting), trains=True)
-    unpinner_of: Callable[[Any], Unpinner | None] = hooks.unpinner_of if hooks else _with_whole_weights
-    if forward_communicates(engine) or (coordinator is not None and not hooks):  # stock's gathers follow a trace
-        unpinner_of = _never
-    engine._spending = Spending(budget, Activations(blocks_of(engine.module), budget, unpinner_of), cache)
+    view_finder_of: Callable[[Any], ViewFinder | None] = hooks.view_finder_of if hooks else _finding_no_views
+    # Stock's gathers would have to record their order anew whenever a recomputation came or went.
+    if forward_communicates(engine) or (coordinator is not None and not hooks):
+        view_finder_of = _always_recomputing
+    activations = Activations(blocks_of(engine.module), budget, view_finder_of)
+    engine._spending = Spending(budget, activations, cache)
+    add_gauge(engine, engine._spending.gigabytes_held)
+    _advise_a_budget(engine, lambda: activations.blocks_kept < activations.blocks_run)
 
 
-def _with_whole_weights(block: Any) -> Unpinner:
-    return _never
+def _advise_a_budget(engine: Any, recomputes: Callable[[], bool]) -> None:
+    if not engine.pipeline_parallelism:
+        add_remedy(engine, larger_budget(engine, None, lambda: not compiler_in_use() and recomputes()))
 
 
-def _never(_: object) -> None:
+def _is_checkpointed(module: Any) -> bool:
+    """Short of running it, only a model of transformers tells."""
+    return any(vars(module).get(f"{kind}_checkpointing") is True for kind in ("gradient", "activation"))
+
+
+def _finding_no_views(block: Any) -> ViewFinder:
+    """ZeRO-1/2's weights stay in memory, so a view of one is kept like any other tensor."""
+    return lambda tensor: None
+
+
+def _always_recomputing(block: Any) -> None:
     return None
 
 
@@ -50,6 +70,11 @@ def begin_budgeted_forward(engine: Any, args: Any, kwargs: Any) -> None:
     """Call as the engine's forward begins, with its arguments."""
     if (spending := vars(engine).get("_spending")) is not None:
         spending.begin_forward(args, kwargs)
+
+
+def begin_budgeted_backward(engine: Any) -> None:
+    if (spending := vars(engine).get("_spending")) is not None:
+        spending.budget.begin_backward()
 
 
 def end_budgeted_step(engine: Any) -> None:

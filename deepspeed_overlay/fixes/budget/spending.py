@@ -12,12 +12,12 @@ from ..common import torch_private
 from ..common.engine_log import report
 from ..common.memory_budget import MemoryBudget, size_of_batch
 from ..common.wait_clock import Cause, WaitClock
+from ..diagnostics.first_steps import RECOMPUTED_SHARE
 from .activations import Activations
 from .policy import Use, share_out
 
 _STEP_TO_TIME = 5  # by then the blocks have had their trials, and ZeRO-3 has its groups
 _STEP_TO_LOG = 7
-_RECOMPUTED_SHARE = 0.25  # of compute: a recomputation is one forward, and a backward costs two
 
 
 class WeightCache(Protocol):
@@ -51,7 +51,7 @@ class Spending:
         self.budget.expect(size_of_batch(_tensors_in((args, kwargs))))
         self.activations.begin_forward()
         if self._cache is not None:
-            self.budget.bytes_before_weights = self._bytes_before_weights(self._cache)
+            self.budget.reserved_for_activations = self._share_of_activations(self._cache)
 
     @torch.compiler.disable
     def end_step(self, engine: Any) -> None:
@@ -65,6 +65,11 @@ class Spending:
         if not self._has_logged and (self._steps >= _STEP_TO_LOG or (self._steps > 1 and self.budget.shortfall())):
             self._has_logged = True
             report(engine, self.describe())
+
+    def gigabytes_held(self) -> dict[str, float]:
+        """In the latest micro-batch."""
+        held = {"activations": self.activations.bytes_kept, "weights": self.budget.bytes_for_weights}
+        return {f"budget_{use}_gb": nbytes / 1e9 for use, nbytes in held.items()}
 
     def describe(self) -> str:
         budget, activations = self.budget, self.activations
@@ -82,14 +87,13 @@ class Spending:
 
     def _begin_step(self) -> None:
         self._is_in_a_step = True
-        self.budget.begin_step()
         if self._cache is not None and self._steps + 1 == _STEP_TO_TIME:
             self._clock = WaitClock()
 
-    def _bytes_before_weights(self, cache: WeightCache) -> int:
+    def _share_of_activations(self, cache: WeightCache) -> int:
         if self._clock is not None and self._steps >= _STEP_TO_TIME and (waits := self._clock.shares()) is not None:
             self._clock = None
-            self._recomputing_share = _RECOMPUTED_SHARE * (1 - sum(waits.values()))
+            self._recomputing_share = RECOMPUTED_SHARE * (1 - sum(waits.values()))
             self._gathering_share_per_byte = waits[Cause.WEIGHTS] / max(1, self._missing_bytes)
         weight_bytes = self.budget.bytes_for_weights + cache.missing_bytes()
         uses = {

@@ -5,6 +5,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -12,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictBool, Validat
 
 from .settings import BLOCK, BUDGET_VARIABLE, Share, parse_size, parse_size_or_share, switched_off
 
+_MISTAKEN_NAME = re.compile(r"(ds|deepspeed)[_-]overlay|zero-overlay")
 _Size = Annotated[int | None, BeforeValidator(parse_size)]
 
 
@@ -37,6 +39,8 @@ def read_overlay_config(config: Mapping[str, Any]) -> OverlayConfig:
     zero = config.get("zero_optimization")  # in the oldest configs, true or false
     if isinstance(zero, Mapping) and BLOCK in zero:
         raise ValueError(f'"{BLOCK}" belongs at the top level of the config, beside "zero_optimization"')
+    for name in filter(_MISTAKEN_NAME.fullmatch, map(str, config)):  # DeepSpeed would ignore the block
+        raise ValueError(f'the config\'s block "{name}" must be named "{BLOCK}"')
     block = {} if config.get(BLOCK) is None else config[BLOCK]
     if not isinstance(block, Mapping):
         raise ValueError(f'"{BLOCK}" must be an object of settings, got {block!r}')

@@ -14,6 +14,7 @@ BUDGET_VARIABLE = "DS_OVERLAY_MEMORY_BUDGET"
 _ON = ("", "1", "true", "on", "yes", "require")
 _OFF = ("0", "false", "off", "no")
 _SIZE = re.compile(r"(?P<number>\d+(\.\d*)?(e\+?\d+)?)\s*((?P<prefix>[kmgt])(?P<binary>i)?b|b)?")
+_SMALL_NUMBER = re.compile(r"[1-9]\d{0,2}(\.0*)?")
 _SHARE = re.compile(r"(?P<percent>\d+(\.\d*)?)\s*%")
 
 
@@ -37,11 +38,17 @@ class Share:
     fraction: float
 
 
+class TooSmall(ValueError):
+    """A number of bytes that was surely meant in another unit."""
+
+
 def parse_size(value: object) -> int | None:
     """In bytes. ``"auto"`` gives None."""
     text = str(value).strip().lower()
     if text == "auto":
         return None
+    if _SMALL_NUMBER.fullmatch(text):
+        raise TooSmall(f'is {value} bytes, which is too small to be meant. Write a unit, as in "{text}GB"')
     if match := _SIZE.fullmatch(text):
         power = " kmgt".index(match["prefix"] or " ")
         size = float(match["number"]) * (1024 if match["binary"] else 1000) ** power
@@ -57,5 +64,8 @@ def parse_size_or_share(value: object) -> int | Share | None:
         return Share(float(share["percent"]) / 100)
     try:
         return parse_size(value)
+    except TooSmall as error:
+        text = str(value).strip()
+        raise ValueError(f'{error}, or a share, as in "{text if float(text) <= 100 else 85}%"') from None
     except ValueError:
         raise ValueError(f'must be a size such as "70GB" or a share such as "90%", got {value!r}') from None

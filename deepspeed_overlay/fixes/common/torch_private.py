@@ -46,6 +46,7 @@ without_subclasses = torch._C.DisableTorchFunctionSubclass
 leaves_of: Callable[[Any], list[Any]] = tree_leaves
 # The documented way to see each kernel's call, which has no public name.
 DispatchMode = TorchDispatchMode
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 # How checkpointing ends a recomputation that has saved all that backward needs.
 StopRecomputing = _StopRecomputationError
 OutOfMemoryError = torch.cuda.OutOfMemoryError  # its only name in torch 2.4 #ignore-cuda

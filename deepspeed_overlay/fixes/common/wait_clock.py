@@ -11,7 +11,6 @@ import enum
 import functools
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -35,28 +34,38 @@ class Cause(enum.Enum):
 
 
 class WaitClock:
-    """Runs from its creation, on the current stream. Only the newest one counts waits."""
+    """Runs from its creation, on the current stream. Its time can be cut into laps, such as micro-batches."""
 
     def __init__(self) -> None:
         self._stream = None if get_accelerator().is_synchronized_device() else current_stream()
-        self._waits: list[tuple[Cause, Any, Any]] = []
+        self._waits: list[tuple[Cause, int, Any, Any]] = []  # with the lap, and the marks at both ends
+        self._lap = 0
         self._is_waiting = False
         self._start = self._end = self._mark()
-        _running[:] = [weakref.ref(self)]
+        _running.append(weakref.ref(self, _running.remove))
+
+    def next_lap(self) -> None:
+        self._lap += 1
 
     def stop(self) -> None:
-        _running.clear()
+        _running[:] = [clock for clock in _running if clock() is not self]
         self._end = self._mark()
 
     def shares(self) -> dict[Cause, float] | None:
         """Of the time until ``stop``. None while the device has yet to get there."""
+        if (by_lap := self.shares_by_lap()) is None:
+            return None
+        return {cause: sum(lap[cause] for lap in by_lap) for cause in Cause}
+
+    def shares_by_lap(self) -> list[dict[Cause, float]] | None:
+        """As ``shares``, which is their sum."""
         if self._stream is not None and not self._end.query():
             return None
-        waited: Counter[Cause] = Counter()
-        for cause, start, end in self._waits:
-            waited[cause] += self._between(start, end)
         whole = self._between(self._start, self._end) or 1
-        return {cause: waited[cause] / whole for cause in Cause}
+        by_lap = [dict.fromkeys(Cause, 0.0) for _ in range(self._lap + 1)]
+        for cause, lap, start, end in self._waits:
+            by_lap[lap][cause] += self._between(start, end) / whole
+        return by_lap
 
     def run(self, cause: Cause, function: Callable[[], _Result]) -> _Result:
         is_elsewhere = self._stream is not None and current_stream() != self._stream
@@ -67,7 +76,7 @@ class WaitClock:
             return function()
         finally:
             self._is_waiting = False
-            self._waits.append((cause, start, self._mark()))
+            self._waits.append((cause, self._lap, start, self._mark()))
 
     def _mark(self) -> Any:
         if self._stream is None:
@@ -83,19 +92,18 @@ class WaitClock:
 _running: list[weakref.ref[WaitClock]] = []
 
 
-def a_clock_is_running() -> bool:
-    return any(clock() for clock in _running)
-
-
 def waits_for(cause: Cause) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
     """For a function that waits for a collective, or makes a blocking one, and computes little."""
 
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)
         def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            if is_dynamo_compiling() or not _running or (clock := _running[0]()) is None:
+            if is_dynamo_compiling() or not _running:
                 return function(*args, **kwargs)
-            return clock.run(cause, lambda: function(*args, **kwargs))
+            timed = functools.partial(function, *args, **kwargs)
+            for clock in filter(None, [reference() for reference in _running]):
+                timed = functools.partial(clock.run, cause, timed)
+            return timed()
 
         return call
 

@@ -37,7 +37,7 @@ from .plan.planner import Phase
 from .position import Position
 from .release_policy import ReleasePolicy
 from .released_reads import explain
-from .saved_views import unpin_saved_views, unpinner
+from .saved_views import unpin_saved_views, view_finder
 
 _mark_without_callback = functools.partial(mark, callback=None)
 
@@ -141,14 +141,14 @@ class ModuleHooks:
             return Activity("step" if phase == Phase.STEP else "forward", module)
         return None
 
-    def unpinner_of(self, module: Any) -> Callable[[torch.Tensor], Callable[[], torch.Tensor] | None] | None:
-        """For a module whose forward is running. None unless its recomputation would make no fetch of its own."""
+    def view_finder_of(self, module: Any) -> Callable[[torch.Tensor], Callable[[], torch.Tensor] | None] | None:
+        """For a module whose forward is running. None unless one group has all of its weights."""
         if not self._in_forward or self._in_forward[-1].module is not module:
             return None
         if (call := self._in_forward[-1].call).group is None or not call.inputs:
             return None
         with_weights = (part for part in module.modules() if part is not module and part._parameters)
-        return unpinner(call.params) if all(id(part) in call.group.members for part in with_weights) else None
+        return view_finder(call.params) if all(id(part) in call.group.members for part in with_weights) else None
 
     def fetch_looked_up(self, param: Zero3Param) -> bool:
         """Fetches a weight for the running module that has looked it up. Returns False if that isn't needed."""

@@ -54,7 +54,7 @@ class ParamCache:
         """Every rank calls this as a pass begins, with the weights of each planned fetch."""
         if fetches is not self._fetches:
             self._fetches, self._candidates = fetches, self._by_worth(fetches)
-        (room,) = self._ranks.min([self.budget.room() - self.budget.bytes_before_weights])
+        (room,) = self._ranks.min([self.budget.room() - self.budget.reserved_for_activations])
         chosen, self.budget.bytes_for_weights = set(), 0
         for param in self._candidates:
             if (with_it := self.budget.bytes_for_weights + gathered_bytes(param)) <= room:
@@ -70,7 +70,7 @@ class ParamCache:
     def held_bytes(self) -> int:
         return sum(map(gathered_bytes, self._states.having(State.CACHED)))
 
-    take_most_held_bytes = held_bytes  # the cache only grows during a pass
+    read_and_reset_peak = held_bytes  # the cache only grows during a pass
 
     def begin_step(self, optimizer: Any) -> None:
         self._about_to_change = {param.ds_id for group in optimizer.fp16_groups for param in group}

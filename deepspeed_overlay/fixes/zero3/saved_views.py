@@ -52,16 +52,16 @@ def unpin_saved_views(params: Sequence[Zero3Param], outputs: Sequence[torch.Tens
                 saved.register_hooks(pack, _unpack)
 
 
-def unpinner(params: Sequence[Zero3Param]) -> Callable[[torch.Tensor], Callable[[], torch.Tensor] | None]:
+def view_finder(params: Sequence[Zero3Param]) -> Callable[[torch.Tensor], Callable[[], torch.Tensor] | None]:
     """``params`` are gathered. For a view of one of them, the result gives a function that makes that view again."""
     by_address = {param.untyped_storage().data_ptr(): param for param in params}
 
-    def unpin(tensor: torch.Tensor) -> Callable[[], torch.Tensor] | None:
+    def find_view(tensor: torch.Tensor) -> Callable[[], torch.Tensor] | None:
         return (
             functools.partial(_unpack, _pack(by_address, tensor)) if _viewed(by_address, tensor) is not None else None
         )
 
-    return unpin
+    return find_view
 
 
 def hooks_of(weight: Any) -> Any:

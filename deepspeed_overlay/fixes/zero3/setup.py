@@ -22,10 +22,9 @@ from ..common.memory import bytes_allowed
 from ..common.nodes import choose_collectives
 from ..common.rank_check import state_terms
 from ..common.rank_sync import RankSync
-from ..common.settings import Share
 from ..common.streams import Stream, communication_stream
 from ..common.wait_clock import Cause
-from ..diagnostics.first_steps import Remedy, watch_first_steps
+from ..diagnostics.first_steps import Remedy, larger_budget, watch_first_steps
 from ..diagnostics.stall_watch import watch_for_stalls
 from ..guards.backward_hooks import HookWatch
 from .all_gather import AllGatherer
@@ -88,7 +87,7 @@ def set_up_zero3(engine: Any, optimizer: Any, more_obstacles: Obstacles = ()) ->
     report(engine, f"event_release is on, prefetching {limits.prefetch_bytes / 1e6:,.0f} MB ahead{within}")
     report_lost_gains(engine)
     if trains:
-        watch_first_steps(engine, list(_remedies(engine, optimizer)))
+        watch_first_steps(engine, list(_remedies(engine, optimizer, limits, hooks.phases)))
 
 
 def begin_zero3_forward(engine: Any) -> None:
@@ -178,8 +177,18 @@ def _budget_bytes(engine: Any) -> int | None:
     return None if budget is None else bytes_allowed(budget)
 
 
-def _remedies(engine: Any, optimizer: Any) -> Iterator[Remedy]:
-    if (_budget_bytes(engine) or 0) < bytes_allowed(Share(0.8)):
-        yield Remedy(Cause.WEIGHTS, '"zero_overlay": {"memory_budget": "85%"}', bytes_allowed(Share(0.2)))
+def _could_gather_less(engine: Any, limits: Limits, phases: Phases) -> bool:
+    """Whether a larger budget would keep a weight that is now gathered more often than it changes."""
+    if phases.cache is not None and not phases.cache.missing_bytes():
+        return False
+    params = list(engine.module.parameters())
+    is_small = limits.stock_keeps_all(sum(getattr(param, "ds_numel", 0) for param in params))
+    is_gathered_once = is_small and engine.gradient_accumulation_steps() == 1
+    sharded = [param for param in params if not getattr(param, "ds_persist", True)]
+    return any(not (is_gathered_once and param.requires_grad) for param in sharded)
+
+
+def _remedies(engine: Any, optimizer: Any, limits: Limits, phases: Phases) -> Iterator[Remedy]:
+    yield larger_budget(engine, Cause.WEIGHTS, lambda: _could_gather_less(engine, limits, phases))
     if (stream := optimizer.reduce_and_partition_stream) is not None and stream == get_accelerator().default_stream():
         yield Remedy(Cause.GRADIENTS, '"overlap_comm": true')

@@ -13,8 +13,8 @@ import deepspeed
 import deepspeed.comm as dist
 import pytest
 import torch
-from deepspeed.accelerator import get_accelerator
 from harness import DistributedTest
+from harness.faults import race_prone
 from harness.models import WIDTH
 from harness.subject import mechanism
 from harness.traffic import traffic
@@ -31,6 +31,12 @@ CHECKPOINTS = {
     "deepspeed": lambda *args: deepspeed.checkpointing.checkpoint(*args),
     "deepspeed_non_reentrant": lambda *args: deepspeed.checkpointing.non_reentrant_checkpoint(*args),
     "other_dropout": functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False),
+    "selective": functools.partial(
+        checkpoint,
+        use_reentrant=False,
+        context_fn=lambda: torch.utils.checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default]),
+    ),
+    "with_a_collective": lambda block, x: checkpoint(lambda x: block(Communicating()(x)), x, use_reentrant=False),
 }
 RUNS = Counter()
 
@@ -86,6 +92,42 @@ class Communicating(nn.Module):
         return x - total
 
 
+class PassingOn(nn.Module):
+    """NCCL doesn't count these calls among its collectives."""
+
+    def forward(self, x):
+        received, peer = torch.empty_like(x), 1 - dist.get_rank()
+        mechanism("common.nodes").pass_on(x.detach(), received, peer, peer, None)
+        return x + received
+
+
+class Tallying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tally = torch.zeros(())
+
+    def forward(self, x):
+        return x * (1 + self.tally.add_(1).item() % 3)
+
+
+class FusedSquare(torch.autograd.Function):
+    """Its backward writes to what it has saved, which no version counter shows."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.clone())
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.saved_tensors[0].data.mul_(2 * gradient)
+
+
+class Fused(nn.Module):
+    def forward(self, x):
+        return FusedSquare.apply(x)
+
+
 class Overwriting(nn.Linear):
     """As a fused kernel does, which no version counter shows."""
 
@@ -105,10 +147,6 @@ def config_for(stage, budget=None, zero=None, **top_level):
     return make_config(stage, zero, overlay, **{"gradient_accumulation_steps": 1} | top_level)
 
 
-def on_a_device_with_statistics():
-    return simulate() if get_accelerator().device_name() == "cpu" else contextlib.nullcontext()
-
-
 def run_and_spared(config, model, micro_step=forward_backward):
     """Also the blocks that the last micro-batch didn't recompute, and the products that it didn't make again."""
     products = mechanism("budget.products").Products
@@ -122,7 +160,7 @@ def run_and_spared(config, model, micro_step=forward_backward):
         RUNS.clear()
         return micro_step(engine, batch)
 
-    with on_a_device_with_statistics(), mock.patch.object(products, "_replay", replay):
+    with mock.patch.object(products, "_replay", replay):
         run = train(config, model, STEPS, counted)
     return run, (BLOCKS - RUNS["recomputed"], RUNS["replayed"])
 
@@ -165,10 +203,15 @@ class TestSameBits(DistributedTest):
         spared = spared_with_the_same_bits(3, Model, zero={"stage3_max_live_parameters": 2 * LAYER})
         assert spared == all_products()
 
-    @pytest.mark.parametrize("extra", ["batch_norm", "counting", "masking"])
+    @pytest.mark.parametrize("extra", ["batch_norm", "counting", "tallying", "masking"])
     @pytest.mark.parametrize("kind", ["non_reentrant", "reentrant"])
     def test_a_block_whose_forward_changes_it_is_always_recomputed(self, kind, extra):
-        extra = {"batch_norm": lambda: nn.BatchNorm1d(WIDTH), "counting": Counting, "masking": Masking}[extra]
+        extra = {
+            "batch_norm": lambda: nn.BatchNorm1d(WIDTH),
+            "counting": Counting,
+            "tallying": Tallying,
+            "masking": Masking,
+        }[extra]
         assert spared_with_the_same_bits(2, lambda: Model(kind, extra)) == NOTHING
 
     def test_a_zero3_weight_that_forward_edits(self):
@@ -176,6 +219,39 @@ class TestSameBits(DistributedTest):
 
     def test_a_recomputation_with_other_random_numbers_is_kept(self):
         assert spared_with_the_same_bits(2, lambda: Model("other_dropout")) == NOTHING
+
+    def test_selective_checkpointing_is_left_alone(self):
+        assert spared_with_the_same_bits(2, lambda: Model("selective")) == NOTHING
+
+    def test_a_second_backward_does_not_get_what_the_first_has_overwritten(self):
+        def micro_step(engine, batch):
+            loss = engine(batch)
+            torch.autograd.grad(loss, engine.module.blocks[0].up.bias, retain_graph=True)
+            engine.backward(loss)
+            return loss
+
+        assert (
+            spared_with_the_same_bits(
+                1, lambda: Model(extra=Fused), micro_step=micro_step, zero={"overlap_comm": False}
+            )
+            == NOTHING
+        )
+
+    def test_products_are_not_replayed_for_another_slice_of_their_input(self):
+        class BySlices(Model):
+            def forward(self, x):
+                return self.checkpoint(self.blocks[0], x).square().mean()
+
+        def micro_step(engine, batch):
+            forward_backward(engine, batch.clone().requires_grad_())  # which can pass the trial
+            first, second, third = batch.requires_grad_()[:3]
+            losses = [engine(first), engine(second)]
+            engine.backward(losses[0])
+            losses.append(engine(third))
+            engine.backward(losses[1])
+            return losses[1]
+
+        assert spared_with_the_same_bits(1, lambda: BySlices("reentrant"), micro_step=micro_step)[1] == 3
 
     def test_a_product_that_a_kernel_overwrites(self):
         assert spared_with_the_same_bits(2, lambda: Model("reentrant", Overwriting)) == all_products(4)
@@ -215,10 +291,24 @@ class TestSameBits(DistributedTest):
         spared = spared_with_the_same_bits(stage, Model, [ROOMY, 0][dist.get_rank()], micro_step)
         assert spared == [ALL_SKIPPED, NOTHING][dist.get_rank()] and sent[:STEPS] == sent[STEPS:]
 
+    @pytest.mark.parametrize("where", ["inside", "around", "point_to_point"])
     @pytest.mark.parametrize("stage", [2, 3])
-    def test_a_block_with_a_collective_still_makes_it(self, stage):
-        spared = spared_with_the_same_bits(stage, lambda: Model(extra=Communicating), [ROOMY, 0][dist.get_rank()])
-        assert spared[0] == 0
+    def test_a_recomputation_that_communicates_still_runs(self, stage, where):
+        model = {
+            "inside": lambda: Model(extra=Communicating),
+            "around": lambda: Model("with_a_collective"),
+            "point_to_point": lambda: Model(extra=PassingOn),
+        }[where]
+        unseen = mock.patch.object(mechanism("budget.trial").torch_private, "count_collectives", lambda: 0)
+        with unseen if where == "point_to_point" and stage == 2 else contextlib.nullcontext():
+            assert spared_with_the_same_bits(stage, model, [ROOMY, 0][dist.get_rank()])[0] == 0
+
+
+class TestRaces(DistributedTest):
+    @pytest.mark.parametrize("kind", ["non_reentrant", "reentrant"])
+    def test_zero3_gathers_a_kept_block_before_its_backward_reads_it(self, kind):
+        with race_prone():
+            assert any(run_and_spared(config_for(3, ROOMY), lambda: Model(kind))[1])
 
 
 class TestOtherSizes(DistributedTest):
@@ -255,6 +345,19 @@ class TestMemory(DistributedTest):
         assert all(peak <= max(budget, own) for peak, own in zip(peaks, lean, strict=True))
         assert spared[4] == spared[5] == spared[10] == BLOCKS and 0 < spared[9] < BLOCKS and spared[11] == 0
 
+    def test_a_large_batch_that_never_reached_its_backward_is_not_taken_as_measured(self):
+        with simulate() as device, engine_for(config_for(2, budget := 2 * 10**6), Model) as engine:
+            for length in (128, 128, 128, 128, 1024):
+                with (
+                    mock.patch.object(engine.module.entry, "forward", side_effect=ValueError),
+                    pytest.raises(ValueError),
+                ):
+                    engine(torch.ones(1, 1024, WIDTH))
+                device.reset_peak_memory_stats()
+                forward_backward(engine, torch.ones(1, length, WIDTH))
+                assert device.memory.peak_bytes <= budget
+                engine.step()
+
     def test_what_the_script_has_allocated_between_steps_is_given_room(self):
         with simulate() as device, engine_for(config_for(2, budget := 2 * 10**6), Model) as engine:
             for step in range(6):
@@ -288,7 +391,9 @@ class TestMemory(DistributedTest):
                 optimizer=torch.optim.SGD(model.parameters(), 0.1),
                 config=config_for(2, ROOMY),
             )
-            forward_backward(engine, batch := batches(1)[0])
+            for batch in batches(2):
+                forward_backward(engine, batch)
+            assert "forward" in vars(model.blocks[0])
             block = copy.deepcopy(model.blocks[0])
             engine.step()
             assert "forward" not in vars(model.blocks[0])
