@@ -13,21 +13,21 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ..fixes.common.settings import required, switched_off
+from ..fixes.common.config import read_overlay_config
+from ..fixes.common.settings import BLOCK, BUDGET_VARIABLE, required, switched_off
 from ..observe import RECORD_VARIABLE
 from . import CompareError, arguments, command, launch
+from .comparison import AGREE, ERROR, Comparison
 from .config import DEFAULT_CONFIG, fit_config
 from .config_file import read_config
 from .job import CommandJob, Job, Run
-from .losses import compare_losses
 from .model import find_model
 from .summary import summarize
 from .table import describe, format_table
 
 _MAX_SHARING_RANKS = 8  # each holds its own PyTorch and, at first, the whole model
-_EXIT_CODES = {True: 0, False: 1, None: 3}  # by whether the losses agree
 
-_Runner = Callable[[bool, Path, Callable[[str], None]], tuple[Job | CommandJob, Run]]
+_Runner = Callable[[bool, Path, Callable[[str], None], str | None], tuple[Job | CommandJob, Run]]
 
 
 def main(argv: Sequence[str] | None = None, prog: str = "compare.sh") -> int:
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None, prog: str = "compare.sh") -> int:
             return _compare(args)
     except CompareError as error:
         print(f"{prog}: {error}", file=sys.stderr)
-        return 2
+        return ERROR
     except KeyboardInterrupt:
         print(f"{prog}: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
@@ -66,33 +66,67 @@ def _compare(args: argparse.Namespace) -> int:
         os.environ.pop("DS_OVERLAY", None)  # each run sets its own, and 0 here would skip the check of zero_overlay
     if os.environ.pop(RECORD_VARIABLE, None):
         notes.append(f"{RECORD_VARIABLE} is left out, since recording would be timed")
+    if (budget := args.memory_budget) is not None:
+        _check_budget(budget)
+        if inherited := os.environ.get(BUDGET_VARIABLE, "").strip():
+            notes.append(f'the column "with fixes" has a budget too, from {BUDGET_VARIABLE}={inherited}')
     runner: _Runner
     if args.command:
-        runner = functools.partial(command.run, args.command, args.steps, args.timeout)
+        runner = functools.partial(command.run, args.command, args.steps, args.warm_up, args.timeout)
     else:
         own = _prepare(args, notes)
+        _check_no_other_budget(own, budget)
         _introduce(own, notes, args.json)
         runner = lambda *how: (own, launch.run(own, *how))  # noqa: E731
     logs = Path(tempfile.mkdtemp(prefix="compare-"))  # kept unless all goes well
-    runs = {}
-    for name in ("stock", "fixes", "stock_again"):
-        job, runs[name] = runner(name == "fixes", logs / name, functools.partial(_show, name))
-        if name == "fixes" and not args.command and compare_losses(job, runs["stock"], runs["fixes"]).agree:
-            break  # the built-in job is made to repeat itself
-    stock, fixed, *again = runs.values()
-    verdict = compare_losses(job, stock, fixed, *again)
+    comparison = _run_all(runner, budget, logs)
     print(file=sys.stderr)
     if args.json:
-        print(json.dumps(summarize(job, runs, verdict, notes), indent=1))
+        print(json.dumps(summarize(comparison, notes), indent=1))
     else:
         if args.command:
-            _introduce(job, notes, args.json)
-        print(format_table(job, stock, fixed, verdict, *again))
-    if verdict.agree:
+            _introduce(comparison.job, notes, args.json)
+        print(format_table(comparison))
+    if comparison.exit_code == AGREE:
         shutil.rmtree(logs)
     else:
         print(f"\nThe logs are in {logs}", file=sys.stderr if args.json else sys.stdout)
-    return _EXIT_CODES[verdict.agree]
+    return comparison.exit_code
+
+
+def _run_all(runner: _Runner, budget: str | None, logs: Path) -> Comparison:
+    runs: dict[str, Run] = {}
+
+    def run(name: str, fixes: bool, own_budget: str | None = None) -> Job | CommandJob:
+        job, runs[name] = runner(fixes, logs / name, functools.partial(_show, name), own_budget)
+        return job
+
+    _check_no_other_budget(run("stock", False), budget)  # a command's config is known only from a run
+    job = run("fixes", True)
+    if budget is not None:
+        run("budget", True, budget)
+    if isinstance(job, Job) and (comparison := Comparison(job, runs, budget)).agree:
+        return comparison  # the built-in job is made to repeat itself
+    run("stock_again", False)
+    return Comparison(job, runs, budget)
+
+
+def _check_budget(budget: str) -> None:
+    try:
+        setting = read_overlay_config({BLOCK: {"memory_budget": budget}}).memory_budget
+    except ValueError as error:
+        raise CompareError(str(error).replace(f"{BLOCK}.memory_budget", "--memory-budget", 1)) from error
+    if setting is None:
+        raise CompareError(f'--memory-budget must be a size such as "70GB" or a share such as "90%", got {budget!r}')
+
+
+def _check_no_other_budget(job: Job | CommandJob, budget: str | None) -> None:
+    block = job.config.get(BLOCK)
+    if budget is not None and isinstance(block, dict) and "memory_budget" in block:
+        raise CompareError(
+            f"the job's config sets {BLOCK}.memory_budget, which would take precedence over --memory-budget. "
+            "Leave one of them out."
+        )
 
 
 def _prepare(args: argparse.Namespace, notes: list[str]) -> Job:
@@ -110,7 +144,7 @@ def _prepare(args: argparse.Namespace, notes: list[str]) -> Job:
         original, model.hidden_size, machine, ranks, args.batch_size, args.accumulation, args.steps
     )
     notes += changes
-    return Job(model, machine, config, ranks, args.steps)
+    return Job(model, machine, config, ranks, args.steps, args.warm_up)
 
 
 def _introduce(job: Job | CommandJob, notes: Sequence[str], as_json: bool) -> None:

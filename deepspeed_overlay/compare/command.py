@@ -13,23 +13,31 @@ from typing import Any
 
 import psutil
 
-from ..observe import TRIAL_STEPS_VARIABLE, TRIAL_VARIABLE, file_guard
+from ..fixes.common.settings import BUDGET_VARIABLE
+from ..observe import TRIAL_STEPS_VARIABLE, TRIAL_VARIABLE, TRIAL_WARM_UP_VARIABLE, file_guard
 from . import CompareError
-from .job import CommandJob, Machine, RankResult, Run, fixes_logged, switch
+from .job import CommandJob, Machine, RankResult, Run, fixes_logged, run_variables, switch
 
 _SHOWN_LINES = 60  # a launcher's own report takes half of them
 _GRACE_SECONDS = 10.0
 
 
 def run(
-    command: Sequence[str], steps: int, patience: float, fixes: bool, folder: Path, show: Callable[[str], None]
+    command: Sequence[str],
+    steps: int,
+    warm_up: int,
+    patience: float,
+    fixes: bool,
+    folder: Path,
+    show: Callable[[str], None],
+    budget: str | None = None,
 ) -> tuple[CommandJob, Run]:
     """``folder`` is created, and holds the output afterwards. ``patience`` is for the start, and for each step."""
     folder.mkdir()
     file_guard.list_file(folder).touch()
     log = folder / "output.log"
-    env = {**os.environ, "DS_OVERLAY": switch(fixes), "PYTHONUNBUFFERED": "1"}
-    env |= {TRIAL_VARIABLE: str(folder), TRIAL_STEPS_VARIABLE: str(steps)}
+    env = {**os.environ, **run_variables(fixes, budget), "PYTHONUNBUFFERED": "1"}
+    env |= {TRIAL_VARIABLE: str(folder), TRIAL_STEPS_VARIABLE: str(steps), TRIAL_WARM_UP_VARIABLE: str(warm_up)}
     show("starting the command")
     try:
         with log.open("wb") as output:
@@ -49,14 +57,18 @@ def run(
             end = "".join(collections.deque(lines, _SHOWN_LINES)).rstrip()
         output_so_far = f"The end of its output, from {log}:\n{end}" if end else "It printed nothing."
         raise CompareError(f"in the {folder.name} run, the command {problem}\n{output_so_far}")
-    if any(rank["is_stock"] == fixes for rank in found["ranks"]):
+    lost = {
+        f"DS_OVERLAY={switch(fixes)}": any(rank["is_stock"] == fixes for rank in found["ranks"]),
+        f"{BUDGET_VARIABLE}={budget}": budget and any(rank["budget"] != budget for rank in found["ranks"]),
+    }
+    if setting := next(filter(lost.__getitem__, lost), None):
         raise CompareError(
-            f"DS_OVERLAY={switch(fixes)} didn't reach every rank of the {folder.name} run. "
+            f"{setting} didn't reach every rank of the {folder.name} run. "
             "Take it out of the command and of .deepspeed_env."
         )
     cards = dict(reversed(rank["card"]) for rank in found["ranks"] if rank["card"])
     machine = Machine(len(cards), next(iter(cards.values()), "CPU"))
-    job = CommandJob(tuple(command), machine, found["config"], len(found["ranks"]), steps)
+    job = CommandJob(tuple(command), machine, found["config"], len(found["ranks"]), steps, warm_up)
     return job, Run([RankResult.measured(**rank["results"]) for rank in found["ranks"]], fixes_logged(log))
 
 

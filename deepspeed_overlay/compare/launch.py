@@ -12,14 +12,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from . import CompareError
-from .job import PROGRESS, Job, Run, fixes_logged, switch
+from .job import PROGRESS, Job, Run, fixes_logged, run_variables
 from .shared_card import card_environment
 
 RANK_COMMAND = [sys.executable, "-u", "-m", f"{__package__}.rank"]
 PATIENCE_SECONDS = 900.0  # for any one stage: starting, building the model, or a step
 
 
-def run(job: Job, fixes: bool, folder: Path, show: Callable[[str], None]) -> Run:
+def run(job: Job, fixes: bool, folder: Path, show: Callable[[str], None], budget: str | None = None) -> Run:
     """``folder`` is created, and holds the ranks' logs afterwards."""
     folder.mkdir()
     (folder / "job").write_bytes(pickle.dumps(job))
@@ -30,7 +30,7 @@ def run(job: Job, fixes: bool, folder: Path, show: Callable[[str], None]) -> Run
             with _log(folder, rank).open("wb") as log:
                 process = subprocess.Popen(
                     [*RANK_COMMAND, str(folder)],
-                    env=rank_environment(job, rank, fixes),
+                    env=rank_environment(job, rank, fixes, budget),
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=subprocess.STDOUT,
@@ -43,12 +43,12 @@ def run(job: Job, fixes: bool, folder: Path, show: Callable[[str], None]) -> Run
     return Run(results, fixes_logged(_log(folder, 0)))
 
 
-def rank_environment(job: Job, rank: int, fixes: bool) -> dict[str, str]:
+def rank_environment(job: Job, rank: int, fixes: bool, budget: str | None = None) -> dict[str, str]:
     cards = job.machine.cards
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     env = {"OMP_NUM_THREADS": str(max(cores // job.ranks, 1)), **os.environ}
     env.update(
-        DS_OVERLAY=switch(fixes),
+        run_variables(fixes, budget),
         DS_ACCELERATOR="cuda" if cards else "cpu",
         RANK=str(rank),
         WORLD_SIZE=str(job.ranks),

@@ -1,18 +1,9 @@
-"""Judges whether two runs trained alike."""
+"""Judges whether two runs had the same losses."""
 
 import math
-from typing import NamedTuple
 
 from .job import AnyJob, Run
-
-_NOISE_VARIES_BY = 3  # from one pair of runs to the next
-
-
-class Verdict(NamedTuple):
-    """Whether two runs' losses agree, and the sentence that tells the user."""
-
-    agree: bool | None  # None if it can't be told
-    text: str
+from .verdict import NOISE_VARIES_BY, Verdict
 
 
 def compare_losses(job: AnyJob, stock: Run, fixed: Run, again: Run | None = None) -> Verdict:
@@ -39,16 +30,16 @@ def _judge(job: AnyJob, stock: Run, fixed: Run, again: Run | None) -> Verdict:
         both = f"Stock differs from itself by up to {noise:.1e}, and the fixes from stock by {largest:.1e}"
         if max(noise, largest) <= rounding:
             return Verdict(True, f"equal within rounding, and the job isn't repeatable bit for bit. {both}")
-        if noise > rounding or largest <= _NOISE_VARIES_BY * noise:
+        if noise > rounding or largest <= NOISE_VARIES_BY * noise:
             return Verdict(None, f"CAN'T BE TOLD: the job isn't repeatable. {both}. Seed it, and let no run resume")
         return Verdict(False, f"DIFFERENT, beyond rounding. {both}")
     if largest == 0:
-        return Verdict(True, f"equal bit for bit (all {len(expected)}, on {job.ranks} ranks)")
+        return Verdict(True, f"equal bit for bit (all {len(expected)}, on {job.ranks_in_words})")
     # Two terms have one sum. The order of more depends on an element's place in its collective.
     if job.ranks > 2 and largest <= rounding:
         return Verdict(True, f"equal within rounding (largest difference {largest:.1e}, on {job.ranks} ranks)")
     repeats = ", though stock repeats its own" * (again is not None)
-    return Verdict(False, f"DIFFERENT (largest difference {largest:.1e}, on {job.ranks} ranks){repeats}")
+    return Verdict(False, f"DIFFERENT (largest difference {largest:.1e}, on {job.ranks_in_words}){repeats}")
 
 
 def difference(one: Run, other: Run) -> float:
@@ -65,6 +56,4 @@ def _losses(run: Run) -> list[float]:
 
 def _rounding(job: AnyJob) -> float:
     """The share of a loss that a few steps of rounding can account for."""
-    autocast = (job.config.get("torch_autocast") or {}).get("enabled")
-    narrow_sums = job.config.get("communication_data_type") not in (None, "fp32")
-    return 5e-3 if job.dtype != "float32" or autocast or narrow_sums else 1e-4
+    return 5e-3 if job.rounds_to_16_bits else 1e-4

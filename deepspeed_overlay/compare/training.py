@@ -29,7 +29,8 @@ def train(job: Job, rank: int, rendezvous: Path) -> RankResult:
     batches = torch.randint(job.model.vocabulary, shape).to(device)
     gc.collect()
     gc.freeze()  # a full collection in the middle of a step would be timed
-    meter = Meter(device)
+    meter = Meter(device, job.warm_up)
+    meter.begin_update(engine)
     for number in range(job.steps):
         _say(f"step {number + 1} of {job.steps}")
         for tokens in batches:
@@ -38,7 +39,7 @@ def train(job: Job, rank: int, rendezvous: Path) -> RankResult:
             engine.backward(loss)
             engine.step()
         meter.end_step()
-    return RankResult.measured(**meter.results(), skipped_steps=engine.skipped_steps)
+    return RankResult.measured(**meter.results(engine), skipped_steps=engine.skipped_steps)
 
 
 def _join(job: Job, rank: int, rendezvous: Path) -> torch.device:

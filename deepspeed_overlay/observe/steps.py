@@ -1,14 +1,15 @@
 """Tells observers of the engines' starts, losses and updates. It leans on no fix, and holds no engine."""
 
-import functools
+import contextlib
+import inspect
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..seams import standing_in
-from . import RECORD_VARIABLE, TRIAL_STEPS_VARIABLE, TRIAL_VARIABLE
+from . import RECORD_VARIABLE, TRIAL_STEPS_VARIABLE, TRIAL_VARIABLE, TRIAL_WARM_UP_VARIABLE, WARM_UP_STEPS
 
 
 class Observer:
@@ -20,8 +21,11 @@ class Observer:
     def engine_is_ready(self, engine: Any) -> None:
         pass
 
-    def backward_begins(self, loss: Any) -> None:
-        pass
+    def backward_begins(self, loss: Any, unscaled: Any, is_divided: bool) -> None:
+        """``unscaled`` lacks fp16's scale. ``is_divided`` says that the script has divided by the accumulation."""
+
+    def step_begins(self, engine: Any) -> None:
+        """Before the update, and only of the first engine that makes a step."""
 
     def step_ends(self, engine: Any, overflowed: bool) -> None:
         """Only of the first engine that makes a step."""
@@ -45,7 +49,8 @@ def observe_if_asked() -> None:
     if folder := os.environ.get(TRIAL_VARIABLE):
         from .trial import Trial
 
-        _observers.append(Trial(Path(folder), int(os.environ[TRIAL_STEPS_VARIABLE])))
+        warm_up = int(os.environ.get(TRIAL_WARM_UP_VARIABLE, WARM_UP_STEPS))
+        _observers.append(Trial(Path(folder), int(os.environ[TRIAL_STEPS_VARIABLE]), warm_up))
     _Steps(_observers).install()
 
 
@@ -56,6 +61,7 @@ class _Steps:
         self._observers = observers
         self._leader: weakref.ref[Any] | None = None
         self._in_backward = False
+        self._last_scaled: tuple[weakref.ref[Any], Any] | None = None  # what engine.scale() returned, and was given
 
     def install(self) -> None:
         import torch
@@ -65,7 +71,9 @@ class _Steps:
         wrap(DeepSpeedEngine, "__init__", self._initialize)
         wrap(DeepSpeedEngine, "_take_model_step", self._update)
         wrap(DeepSpeedEngine, "backward", self._engine_backward)
-        wrap(torch.Tensor, "backward", self._backward)
+        wrap(torch.Tensor, "backward", self._tensor_backward)
+        if hasattr(DeepSpeedEngine, "scale"):
+            wrap(DeepSpeedEngine, "scale", self._scale)
 
     def _begin(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         for observer in self._observers:
@@ -77,30 +85,42 @@ class _Steps:
         for observer in self._observers:
             observer.engine_is_ready(engine)
 
-    def _engine_backward(self, stock: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._backward(functools.partial(stock, engine), loss, *args, **kwargs)
+    def _scale(self, stock: Callable[..., Any], engine: Any, loss: Any) -> Any:
+        scaled = stock(engine, loss)
+        self._last_scaled = weakref.ref(scaled), loss.detach()
+        return scaled
 
-    def _backward(self, stock: Callable[..., Any], loss: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The script's own call, and none of those inside it."""
-        if self._in_backward:
+    def _engine_backward(self, stock: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(stock).bind_partial(engine, loss, *args, **kwargs).arguments if args else kwargs
+        with self._backward(loss, is_divided=not given.get("scale_wrt_gas", True)):
+            return stock(engine, loss, *args, **kwargs)
+
+    def _tensor_backward(self, stock: Callable[..., Any], loss: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._backward(loss, is_divided=False):
             return stock(loss, *args, **kwargs)
-        for observer in self._observers:
-            observer.backward_begins(loss)
+
+    @contextlib.contextmanager
+    def _backward(self, loss: Any, is_divided: bool) -> Iterator[None]:
+        """Tells of the script's own call, and of none of those inside it."""
+        was_in_backward, scaled = self._in_backward, self._last_scaled
+        for observer in () if was_in_backward else self._observers:
+            observer.backward_begins(loss, scaled[1] if scaled and scaled[0]() is loss else loss, is_divided)
         self._in_backward = True
         try:
-            return stock(loss, *args, **kwargs)
+            yield
         finally:
-            self._in_backward = False
+            self._in_backward = was_in_backward
 
     def _update(self, stock: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
-        skipped = engine.skipped_steps
-        stock(engine, *args, **kwargs)
-        overflowed = engine.skipped_steps != skipped
         if self._leader is None or self._leader() is None:
             self._leader = weakref.ref(engine)
-        if self._leader() is engine:
-            for observer in self._observers:
-                observer.step_ends(engine, overflowed)
+        observers = self._observers if self._leader() is engine else ()
+        for observer in observers:
+            observer.step_begins(engine)
+        skipped = engine.skipped_steps
+        stock(engine, *args, **kwargs)
+        for observer in observers:
+            observer.step_ends(engine, engine.skipped_steps != skipped)
 
 
 def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..fixes.common.settings import switched_off
+from ..fixes.common.settings import BLOCK, BUDGET_VARIABLE, switched_off
 from . import file_guard
 from .meter import Meter
 from .steps import Observer, wrap
@@ -25,9 +25,9 @@ _PATIENCE_SECONDS = 60.0
 class Trial(Observer):
     """One run of the comparison, as one rank sees it."""
 
-    def __init__(self, folder: Path, steps: int) -> None:
+    def __init__(self, folder: Path, steps: int, warm_up: int) -> None:
         self._folder = folder
-        self._steps = steps
+        self._steps, self._warm_up = steps, warm_up
         self._meter: Meter | None = None
         self._has_begun = False
         self._made = self._skipped = 0
@@ -35,13 +35,17 @@ class Trial(Observer):
     def engine_is_ready(self, engine: Any) -> None:
         _skip_saves(engine)
         if not self._has_begun:
-            self._meter = Meter(torch.device(engine.device))
+            self._meter = Meter(torch.device(engine.device), self._warm_up)
             self._hand_in("progress", 0)
 
-    def backward_begins(self, loss: Any) -> None:
+    def backward_begins(self, loss: Any, unscaled: Any, is_divided: bool) -> None:
         if self._meter is not None and isinstance(loss, torch.Tensor):
             self._has_begun = True
-            self._meter.add_loss(loss)
+            self._meter.add_loss(loss, unscaled, is_divided)
+
+    def step_begins(self, engine: Any) -> None:
+        assert self._meter is not None
+        self._meter.begin_update(engine)
 
     def step_ends(self, engine: Any, overflowed: bool) -> None:
         assert self._meter is not None
@@ -50,7 +54,7 @@ class Trial(Observer):
         self._made, self._skipped = self._made + 1, self._skipped + overflowed
         self._hand_in("progress", self._made)
         if self._made == self._steps:
-            self._finish(engine, {**self._meter.results(), "skipped_steps": self._skipped})
+            self._finish(engine, {**self._meter.results(engine), "skipped_steps": self._skipped})
 
     def _finish(self, engine: Any, results: dict[str, Any]) -> NoReturn:
         """None of the script's code runs after this. It would save a model that has barely begun to train."""
@@ -60,6 +64,7 @@ class Trial(Observer):
         sys.stderr.flush()
         ranks: list[Any] = [None] * torch.distributed.get_world_size()
         own = {"results": results, "card": _card(torch.device(engine.device)), "is_stock": switched_off()}
+        own["budget"] = os.environ.get(BUDGET_VARIABLE)
         torch.distributed.all_gather_object(ranks, own)
         for _ in range(2):  # compare can't reach other nodes, and one rank's folder may hold another's files
             file_guard.remove(set(file_guard.created_here))
@@ -108,6 +113,7 @@ def _config(engine: Any) -> dict[str, Any]:
     """What the comparison goes by, as DeepSpeed has understood it."""
     given = engine._config._param_dict
     return {
+        **({BLOCK: given[BLOCK]} if BLOCK in given else {}),
         "zero_optimization": {"stage": int(engine.zero_optimization_stage())},
         "fp16": {"enabled": bool(engine.fp16_enabled())},
         "bf16": {"enabled": bool(engine.bfloat16_enabled())},

@@ -26,6 +26,7 @@ def folder(tmp_path_factory):
     (folder / "cut-short/model.safetensors").write_bytes((folder / "my model/model.safetensors").read_bytes()[:100])
     T5Config().save_pretrained(folder / "t5")
     (folder / "ds.json").write_bytes(codecs.BOM_UTF8 + (ROOT / "tests/data/trainer_zero3.json").read_bytes())
+    (folder / "budget.json").write_text('{"zero_optimization": {}, "zero_overlay": {"memory_budget": "1GB"}}')
     return folder
 
 
@@ -37,6 +38,7 @@ def test_trains_the_users_model_with_the_users_config(folder, tmp_path):
     assert "[stock] step 1 of" in run.stderr and "[fixes] step 1 of" in run.stderr
     assert "train_batch_size is 4 in place of 128" in run.stdout
     assert re.search(r"^Losses +equal bit for bit", run.stdout, re.MULTILINE)
+    assert re.search(r"^Weights +equal bit for bit", run.stdout, re.MULTILINE)
     assert re.search(r"^Fix .*event_release is on", run.stdout, re.MULTILINE)
     assert re.search(r"^Peak memory +([\d,]+ MB|not measured)", run.stdout, re.MULTILINE)
     assert not list(tmp_path.glob("compare-*"))
@@ -45,12 +47,15 @@ def test_trains_the_users_model_with_the_users_config(folder, tmp_path):
 def test_the_shape_of_the_job_and_json(folder, monkeypatch, capsys):
     monkeypatch.chdir(folder)
     shape = ["--sequence-length", "8", "--batch-size", "3", "--accumulation", "2", "--checkpointing", "--lora", "4"]
-    assert cli.main(["--model", "my model", *shape, "--steps", "4", "--json"]) == 0
+    assert cli.main(["--model", "my model", *shape, "--steps", "7", "--memory-budget", "90%", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["job"]["config"]["train_batch_size"] == 2 * 3 * 2
     stock, fixed = (result["runs"][name]["losses_by_rank"] for name in ("stock", "fixes"))
-    assert stock == fixed and [len(losses) for losses in fixed] == [8, 8]
+    assert stock == fixed and [len(losses) for losses in fixed] == [14, 14]
     assert fixed[0][:2] != fixed[0][-2:], "the adapters learned nothing"
+    assert result["weights"]["same_bits"] and result["budget"]["weights"]["same_bits"] and result["fix_was_on"]
+    spent = [any("memory_budget is" in line for line in run["fixes"]) for run in (result, result["budget"])]
+    assert spent == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -61,6 +66,11 @@ def test_the_shape_of_the_job_and_json(folder, monkeypatch, capsys):
         (["--ranks", "1000"], "at most"),
         (["--steps", "0"], "from 1 up"),
         (["--model", "my model", "--sequence-length", "33"], "32"),
+        (["--memory-budget", "70"], "--memory-budget is 70 bytes"),
+        (["--memory-budget", "lots", "--", "true"], "--memory-budget must be a size"),
+        (["--memory-budget", "auto"], "--memory-budget must be a size"),
+        (["--memory-budget", "70GB", "--steps", "6"], "needs --steps 7 or more"),
+        (["--memory-budget", "70GB", "--config", "budget.json"], "would take precedence"),
         (["--timeout", "5"], "is for a launch command"),
         (["torchrun", "train.py"], "goes after --"),
         (["--"], "no command"),

@@ -4,7 +4,8 @@ import math
 
 import pytest
 
-from deepspeed_overlay.compare.job import Job, Machine, Model, RankResult, Run
+from deepspeed_overlay.compare.comparison import Comparison
+from deepspeed_overlay.compare.job import Job, Machine, Model, RankResult, Run, Sample, Weights
 from deepspeed_overlay.compare.losses import compare_losses
 from deepspeed_overlay.compare.table import format_table
 
@@ -15,14 +16,23 @@ def make_job(ranks=2, cards=0, stage=3, **config):
     return Job(MODEL, Machine(cards), {"zero_optimization": {"stage": stage}, **config}, ranks)
 
 
-def make_run(ranks=2, last_loss=4.0, peak=1000e6, seconds=0.2, skipped=0, fixes=()):
+def make_run(ranks=2, last_loss=4.0, peak=1000e6, seconds=0.2, skipped=0, fixes=(), last_weight=2.0, has_the_fix=True):
     """The last rank is the one that stands out."""
-    others = [RankResult([5.0, 4.0], peak and peak / 2, seconds / 2, skipped)] * (ranks - 1)
-    return Run([*others, RankResult([5.0, last_loss], peak, seconds, skipped)], list(fixes))
+
+    def result(loss, peak, seconds, weight=2.0, has_the_fix=True):
+        weights = Weights(str(weight), {"w": Sample(0, [1.0], [weight])})
+        return RankResult([5.0, loss], peak, seconds, skipped, (), [5.0, loss], weights, has_the_fix)
+
+    others = [result(4.0, peak and peak / 2, seconds / 2)] * (ranks - 1)
+    return Run([*others, result(last_loss, peak, seconds, last_weight, has_the_fix)], list(fixes))
 
 
-def row(label, job, stock, fixed):
-    lines = format_table(job, stock, fixed, compare_losses(job, stock, fixed)).splitlines()
+def compared(job, stock, fixed, budget=None):
+    return Comparison(job, {"stock": stock, "fixes": fixed, **({"budget": budget} if budget else {})}, "70GB")
+
+
+def row(label, *runs):
+    lines = format_table(compared(*runs)).splitlines()
     return next((" ".join(line.removeprefix(label).split()) for line in lines if line.startswith(label)), None)
 
 
@@ -79,7 +89,32 @@ def test_says_what_it_cannot_measure(label, cards, peak):
 
 def test_names_the_fix_or_why_there_is_none():
     assert row("Fix", make_job(), make_run(), make_run(fixes=["ZeRO-3 this is on"])) == "ZeRO-3 this is on"
-    assert "no ZeRO stage" in row("Fix", make_job(stage=0), make_run(), make_run())
+    assert "no ZeRO stage" in row("Fix", make_job(stage=0), make_run(), make_run(has_the_fix=False))
+    assert row("Fix", make_job(), make_run(), make_run(has_the_fix=False)).startswith("OFF: ZeRO-3 ran without")
+
+
+@pytest.mark.parametrize(
+    ("fixed", "budget", "code"),
+    [
+        ({}, {}, 0),
+        ({"last_loss": 4.5}, {}, 1),
+        ({"last_weight": 2.5}, {}, 1),
+        ({}, {"last_loss": 4.5}, 1),
+        ({}, {"last_weight": 2.5}, 1),
+        ({"has_the_fix": False}, {}, 4),
+        ({"has_the_fix": False, "last_weight": 2.5}, {}, 1),
+    ],
+)
+def test_exit_code(fixed, budget, code):
+    assert compared(make_job(), make_run(), make_run(**fixed), make_run(**budget)).exit_code == code
+
+
+def test_a_budget_has_a_column():
+    runs = make_job(cards=2), make_run(), make_run(peak=600e6), make_run(peak=1500e6, seconds=0.1, last_loss=3.0)
+    assert row("Peak memory", *runs).startswith("1,000 MB 600 MB 1,500 MB -40%, and +50% with budget")
+    assert row("Step time", *runs).startswith("200 ms 200 ms 100 ms +0%, and -50% with budget")
+    assert row("Last loss", *runs).startswith("4.000000 4.000000 3.500000")
+    assert "with the budget: DIFFERENT" in format_table(compared(*runs))
 
 
 @pytest.mark.parametrize(("on_stock", "fixed", "agree"), [(4, 4, True), (5, 5, None), (0, 1, False), (1, 0, False)])
@@ -89,4 +124,4 @@ def test_equal_losses_count_only_after_the_same_updates(on_stock, fixed, agree):
 
 def test_owns_up_to_skipped_updates():
     job, run = make_job(), make_run(skipped=3)
-    assert "overflow skipped 3 of" in format_table(job, run, run, compare_losses(job, run, run))
+    assert "overflow skipped 3 of" in format_table(compared(job, run, run))

@@ -1,6 +1,8 @@
 """`ds_overlay compare -- COMMAND` leaves the user's files as they were."""
 
 import json
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -53,9 +55,14 @@ def test_every_run_resumes_from_the_same_checkpoint(user, style):
     output_of(user.run(*launch(user, style, "--steps=2")))
     before = contents(user.out)
     # A run that began anywhere but at step 2 would end early, or have other losses.
-    finished = user.compare("--steps=4", "--json", "--", *launch(user, style, "--steps=6"))
+    command = f"{shlex.join(launch(user, style, '--steps=6'))} > printed"
+    finished = user.compare("--steps=4", "--json", "--", "sh", "-c", command)
     assert contents(user.out) == before
-    assert json.loads(output_of(finished))["losses"]["match"] is True
+    result = json.loads(output_of(finished))
+    assert result["losses"]["match"] is True and result["weights"]["match"] is True
+    if style == "trainer":  # which accumulates, and is ended before it logs its last step
+        logged = re.findall(r"'loss': '?([\d.e-]+)", (user.folder / "printed").read_text())
+        assert result["runs"]["fixes"]["step_losses"][:3] == pytest.approx(list(map(float, logged)), rel=1e-3)
     assert "couldn't remove" not in finished.stderr
 
 

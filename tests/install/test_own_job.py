@@ -59,26 +59,43 @@ def user(installed, tmp_path):
 
 class TestCompare:
     @pytest.mark.parametrize(
-        ("way", "launcher", "stage", "fix"),
+        ("way", "launcher", "stage", "overlay", "code", "fix"),
         [
-            ("installed", "deepspeed", 3, "event_release is on"),
-            ("from_git", "torchrun", 2, "reduce_ring sends"),
-            ("installed", "accelerate", 1, "reduce_ring sends"),
+            ("installed", "deepspeed", 3, {}, 0, "event_release is on"),
+            ("from_git", "torchrun", 2, {}, 0, "reduce_ring sends"),
+            ("installed", "accelerate", 1, {"reduce_ring": False}, 4, "ran without its fix"),
         ],
     )
-    def test_under_each_launcher(self, request, tmp_path, way, launcher, stage, fix):
+    def test_under_each_launcher(self, request, tmp_path, way, launcher, stage, overlay, code, fix):
         user = User(request.getfixturevalue(way), tmp_path)
-        launch = user.launch(f"--stage={stage}", "--steps=5", "--save=saved", launcher=launcher)
-        table = output_of(user.compare("--steps=5", "--", "sh", "-c", f"{shlex.join(launch)}; touch went_on"))
+        options = [f"--stage={stage}", "--steps=5", "--save=saved", f"--extra={json.dumps({'zero_overlay': overlay})}"]
+        launch = user.launch(*options, launcher=launcher)
+        finished = user.compare("--steps=5", "--", "sh", "-c", f"{shlex.join(launch)}; touch went_on")
+        table = finished.stdout
+        assert finished.returncode == code, table + finished.stderr
         assert "equal bit for bit (all 20, on 2 ranks)" in table and f"ZeRO-{stage} {fix}" in table
+        assert re.search(r"^Weights +equal bit for bit", table, re.MULTILINE)
         assert re.search(r"^Step time( +[\d.,]+ ms){3}.*\n  spread( +[\d.,]+-[\d.,]+ ms){3}", table, re.MULTILINE)
-        assert not [*tmp_path.glob("saved"), *tmp_path.glob("went_on"), *tmp_path.glob("compare-*")]
+        assert not [*tmp_path.glob("saved"), *tmp_path.glob("went_on")]
+        assert len(list(tmp_path.glob("compare-*"))) == (code != 0)
         assert user.processes() == []
+
+    def test_equal_losses_dont_excuse_different_weights(self, user):
+        command = f"{shlex.join(user.launch('--spoil-a-weight', '--losses'))} > printed"
+        finished = user.compare("--steps=2", "--json", "--", "sh", "-c", command)
+        result = json.loads(finished.stdout)
+        assert (finished.returncode, result["losses"]["match"], result["fix_was_on"]) == (1, True, True)
+        assert (result["weights"]["match"], result["weights"]["repeatable"]) == (False, True)
+        printed = re.findall(r"loss of step 2: (.*)", (user.folder / "printed").read_text())
+        assert len(printed) == 4 and result["runs"]["fixes"]["step_losses"][1] == pytest.approx(
+            sum(map(float, printed)) / 4
+        )
 
     def test_a_job_that_doesnt_repeat_itself(self, user):
         finished = user.compare("--steps=1", "--json", "--", *user.launch("--unseeded"))
         result = json.loads(finished.stdout)
         assert (finished.returncode, result["losses"]["match"], result["losses"]["repeatable"]) == (3, None, False)
+        assert (result["weights"]["match"], result["weights"]["repeatable"]) == (None, False)
         assert list(result["runs"]) == ["stock", "fixes", "stock_again"] and result["runs"]["fixes"]["step_ms"] is None
 
     @pytest.mark.parametrize(

@@ -57,7 +57,9 @@ def trainer(model, optimizer):
     from transformers.trainer_utils import get_last_checkpoint
 
     options = {"max_steps": args.steps, "per_device_train_batch_size": 4, "save_steps": 1, "save_total_limit": 2}
-    arguments = TrainingArguments(str(OUT), deepspeed=CONFIG, report_to=[], optim="sgd", learning_rate=0.1, **options)
+    options |= {"gradient_accumulation_steps": 2, "logging_steps": 1}
+    config = {**CONFIG, "gradient_accumulation_steps": 2}
+    arguments = TrainingArguments(str(OUT), deepspeed=config, report_to=[], optim="sgd", learning_rate=0.1, **options)
     data = [{"x": batch(index)[0]} for index in range(64)]
     last = get_last_checkpoint(OUT) if OUT.exists() else None
     Trainer(model, arguments, train_dataset=data).train(resume_from_checkpoint=last)
