@@ -20,8 +20,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     summary = "show versions, route and fixes; exit 0 only if the fixes are in force"
     command = commands.add_parser("status", help=summary, description=summary)
-    command.add_argument("--config", type=Path, metavar="FILE", help="DeepSpeed's or accelerate's: say what it gets")
-    command.set_defaults(run=lambda args: status(args.config))
+    kinds = "DeepSpeed's, accelerate's, LLaMA-Factory's or Axolotl's"
+    command.add_argument("--config", type=Path, metavar="FILE", help=f"{kinds}: say what it gets")
+    ranks = "the job's processes on all nodes, with --config (default: accelerate's num_processes, or several)"
+    command.add_argument("--ranks", type=arguments.count, metavar="N", help=ranks)
+    command.set_defaults(run=lambda args: status(args.config, args.ranks))
     commands.add_parser("compare", help=arguments.SUMMARY)
     summary = "show what ZeRO costs, from profiler traces or memory snapshots"
     command = commands.add_parser("report", help=summary, description=summary)

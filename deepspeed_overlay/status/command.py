@@ -19,10 +19,10 @@ _FIXES = {
 }
 
 
-def status(config: Path | None = None) -> int:
+def status(config: Path | None = None, ranks: int | None = None) -> int:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed logs to stdout
-            rows, in_force = _rows(config)
+            rows, in_force = _rows(config, ranks)
     except CompareError as error:
         print(f"ds_overlay status: {error}", file=sys.stderr)
         return 2
@@ -31,28 +31,43 @@ def status(config: Path | None = None) -> int:
     return 0 if in_force else 1
 
 
-def _rows(config: Path | None) -> tuple[dict[str, str], bool]:
+def _rows(config: Path | None, ranks: int | None) -> tuple[dict[str, str], bool]:
     """And whether all fixes are in force, or with a ``config`` that of its stage."""
     from ..compare.config_file import read_launch
+    from .budget import check_settings, describe_budget
 
+    if config is None and ranks is not None:
+        raise CompareError("--ranks needs --config, since what the ranks get depends on the config")
     launch = None if config is None else read_launch(config)  # before the seconds that DeepSpeed's import takes
+    settings = None if launch is None else launch.config
+    check_settings(settings or {})
     route, why_off = _find_route()
     rows = {**versions(), "route": route.value}
     reasons = {fix: why_off or _why_absent(fix, route) for fix in _FIXES}
     effects = {fix: effect for fix, (effect, _) in _FIXES.items()}
     needed: list[str] = list(_FIXES)
+    why_no_budget = "the fixes are off" if why_off else None
     if launch is not None and route is not Route.STOCK:
         from .config_check import CAVEAT, ConfigCheck
 
-        check = ConfigCheck(launch)
+        check = ConfigCheck(launch._replace(ranks=ranks or launch.ranks))
         rows["config"] = f"{config} (ZeRO-{check.stage}). {CAVEAT}"
+        rows["ranks"] = _ranks_row(ranks, launch.ranks)
+        needed = [check.fix_of_the_stage]
+        why_no_budget = f"{needed[0]} is off" if reasons[needed[0]] else check.why_no_budget()
         reasons = {fix: reason or check.why_off(fix) for fix, reason in reasons.items()}
         effects["reduce_ring"] = check.lesser_effect_of_the_ring() or effects["reduce_ring"]
-        needed = [check.fix_of_the_stage]
     rows |= {fix: f"off ({reason})" if reason else f"on ({effects[fix]})" for fix, reason in reasons.items()}
+    rows["memory_budget"] = describe_budget(settings, why_no_budget)
     if route is Route.OVERLAY:
         rows |= _repair_rows()
     return rows, not any(reasons[fix] for fix in needed)
+
+
+def _ranks_row(asked: int | None, stated: int | None) -> str:
+    if asked or stated:
+        return f"{asked or stated}, from {'--ranks' if asked else 'num_processes in the config'}"
+    return "not given, so this is for a job with several. A job with one gets less: pass --ranks 1."
 
 
 def _repair_rows() -> dict[str, str]:

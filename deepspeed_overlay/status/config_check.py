@@ -37,6 +37,11 @@ class ConfigCheck:
         zero = launch.config.get("zero_optimization")
         if isinstance(zero, dict) and zero.get("stage") == "auto":
             raise CompareError('the stage is "auto". Give the accelerate file that fills it in, or a number')
+        for name in ("fp16", "bf16", "bfloat16", "optimizer", "scheduler"):
+            if not isinstance(block := launch.config.get(name) or {}, dict):
+                raise CompareError(
+                    f"DeepSpeed refuses the config: {name} must be an object of settings, got {block!r}"
+                )
         try:
             self._engine = _EngineToBe(DeepSpeedConfig(_concrete(launch.config)))
             self._engine.get_data_types()
@@ -58,9 +63,18 @@ class ConfigCheck:
         reasons = self._in_the_way(fix)
         if fix == "event_release" and self._ranks == 1 and not offloads_weights(self._engine):
             reasons.append(ONE_RANK)
+            return f"{_because_of(reasons)}, so ZeRO-3 keeps stock's gathers"
         return _because_of(reasons)
 
+    def why_no_budget(self) -> str | None:
+        """ZeRO-3 on one rank spends a budget on activations, though it keeps stock's gathers."""
+        if not self.stage:
+            return f"of {NO_STAGE}"
+        return f"{self.fix_of_the_stage} is off" if self._in_the_way(self.fix_of_the_stage) else None
+
     def lesser_effect_of_the_ring(self) -> str | None:
+        if self._ranks == 1:
+            return "ZeRO-1/2: but one rank sends no gradients, so it saves no bytes and no waiting"
         if overlap_setting(self._engine) is False:
             return "ZeRO-1/2: half the bytes, but backward waits for them because of overlap_comm=false"
         return None
