@@ -75,8 +75,8 @@ def _findings(summary: Mapping[str, Any]) -> Iterator[str]:
             yield f"Forecast: a {per} takes {now:,.0f} ms, and the fixes would gain under {_WORTHWHILE:.0%} on that."
         if budget := forecast.get("with_budget"):
             size, ms = budget["bytes"] / 1e9, budget["ms"]
-            yield f"With a memory_budget of {size:.3g} GB it could take {ms:,.0f} ms ({now / ms:.2f}x), by keeping
-            weights."
+            gain = f"{ms:,.0f} ms ({now / ms:.2f}x)"
+            yield f"With a memory_budget of {size:.3g} GB it could take {gain}, by keeping weights."
 
 
 def _remarks(by_column: Mapping[str, list[str]]) -> Iterator[str]:
