@@ -21,9 +21,13 @@ _COMMON = {
     """,
 }
 
+_BUDGET = "_backward_prologue() _take_model_step() empty_partition_cache() offload_states()"
+
 _OWN = {
     "reduce_ring": {
-        "runtime/engine.py": "_backward_post_hook() .inside_no_sync_ctxt .enable_backward_allreduce .autotp_size",
+        "runtime/engine.py": f"""
+            {_BUDGET} _backward_post_hook() .inside_no_sync_ctxt .enable_backward_allreduce .autotp_size
+        """,
         "runtime/zero/stage_1_and_2.py": """
             allreduce_bucket average_tensor gradient_reduction_w_predivide get_gradient_for_reduction
             initialize_gradient_partition setup_buckets backward_prologue process_gradients reduce_gradients
@@ -31,7 +35,7 @@ _OWN = {
             finalize_gradient_accumulation_boundary _release_ipg_buffers copy_grads_in_partition
             async_accumulate_grad_in_cpu_via_gpu async_inplace_copy_grad_to_fp32_buffer_from_gpu
             _get_compact_grad_partition_slice get_grad_norm_direct has_overflow_partitioned_grads_serial
-            backward() step() destroy() offload_states() update_lp_params() get_flat_partition()
+            backward() step() _optimizer_step() destroy() offload_states() update_lp_params() get_flat_partition()
             clear_grad_attribute() _clear_param_grad_only() _get_preflattened_grad_partition()
             _gradient_reduction_buffer_dtype() _use_compact_grad_partition_buffer() _wait_for_offload_copies()
             .gradient_average .use_separate_grad_accum ._grad_acc_hooks .all_gather_dp_groups
@@ -40,7 +44,7 @@ _OWN = {
         "utils/timer.py": ".sync_current_stream .synchronized",
     },
     "event_release": {
-        "runtime/engine.py": "_forward_prologue() _forward_epilogue() .zero_allgather_sequential",
+        "runtime/engine.py": f"{_BUDGET} _forward_prologue() _forward_epilogue() .zero_allgather_sequential",
         "runtime/zero/stage3.py": """
             create_reduce_and_remove_grad_hooks reduce_independent_p_g_buckets_and_remove_grads
             __reduce_and_partition_ipg_grads __avg_scatter_grads partition_grads _setup_for_real_optimizer

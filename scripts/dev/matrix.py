@@ -30,11 +30,14 @@ _VARIANTS = """
     side_streams-3 reentrant-3 optimizer_offload-2 parameter_offload-3 leaf_modules-3 fp32_accumulation-2
 """
 _OFFLOAD = "tests/unit/runtime/zero/test_offloaded_update.py::TestOffloadedUpdate"
+_BUDGET = "tests/unit/runtime/zero/test_kept_activations.py::TestSameBits"
 _OFFLOAD_TESTS = ("parity[", "resume[", "jobs[unused-", "scripts[sets_a_gradient-")
 TESTS = [
     _STOCK,
     "tests/unit/runtime/zero/test_repairs.py",
     "tests/simulated/test_fences.py",
+    "tests/unit/runtime/zero/test_changed_weights.py::TestChangedWeights::test_stocks_bits[stage2]",
+    *(f"{_BUDGET}::test_each_kind_of_checkpointing[{stage}-non_reentrant]" for stage in (2, 3)),
     *(f"{_OFFLOAD}::test_offloaded_{name}zero{stage}]" for name in _OFFLOAD_TESTS for stage in (2, 3)),
     *(f"tests/simulated/test_races.py::TestVariants::test_no_race[{name}]" for name in _VARIANTS.split()),
     "tests/simulated/test_memory.py::TestZero3::test_ten_times_the_layers_gather_no_more[plain]",
@@ -46,12 +49,12 @@ TESTS = [
 ]
 # Column -> a pattern for the module and name of its tests
 COLUMNS = {
-    **{f"ZeRO-{stage}": rf"test_parity.*stage{stage}" for stage in (1, 2, 3)},
+    **{f"ZeRO-{stage}": rf"(test_parity|test_changed_weights).*stage{stage}" for stage in (1, 2, 3)},
     "Offload": r"test_offloaded_update\.",
     "Repairs": r"test_repairs\.|without_the_repair",
     "Checkpoints": "test_checkpoint",
     "Races": r"test_(fences|races)\.",
-    "Memory": r"test_memory\.",
+    "Memory": r"test_(memory|kept_activations)\.",
     "Teardown": r"test_(ownership|teardown)\.",
 }
 

@@ -340,7 +340,7 @@ class TestMemory(DistributedTest):
     def test_no_length_goes_over_the_budget_unless_it_would_without_one(self, stage, kind):
         lengths = [128] * 5 + [132, 160, 160, 256, 256, 32, 400, 32]
         lean, _ = peaks_and_spared(stage, kind, None, lengths)
-        budget = lean[9] + (lean[9] - lean[4]) // 2
+        budget = lean[9] + 3 * (lean[9] - lean[4]) // 5
         peaks, spared = peaks_and_spared(stage, kind, budget, lengths)
         assert all(peak <= max(budget, own) for peak, own in zip(peaks, lean, strict=True))
         assert spared[4] == spared[5] == spared[10] == BLOCKS and 0 < spared[9] < BLOCKS and spared[11] == 0
