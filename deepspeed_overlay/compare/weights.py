@@ -39,7 +39,7 @@ def compare_weights(job: AnyJob, stock: Run, fixed: Run, again: Run | None = Non
     for run, where in ((stock, "on stock DeepSpeed"), (fixed, "with the fixes")):
         if name := _first_not_finite(run):
             return Verdict(False, f"NOT COMPARABLE: {name} is not finite {where}")
-    verdict = _judge(job, gap(stock, fixed), again and gap(stock, again))
+    verdict = _judge(job, gap(stock, fixed), gap(stock, again) if again else None)
     if verdict.agree and any(result.weights.unread for result in stock.results):
         return Verdict(None, "CAN'T BE TOLD: some weights are on NVMe or in a tensor subclass, and weren't read")
     if verdict.agree and not any(tensor.moved for tensor in _distances(stock, stock).values()):

@@ -64,8 +64,7 @@ class Trial(Observer):
         sys.stderr.flush()
         ranks: list[Any] = [None] * torch.distributed.get_world_size()
         own = {"results": results, "card": _card(torch.device(engine.device)), "is_stock": switched_off()}
-        own["budget"] = os.environ.get(BUDGET_VARIABLE)
-        torch.distributed.all_gather_object(ranks, own)
+        torch.distributed.all_gather_object(ranks, {**own, "budget": os.environ.get(BUDGET_VARIABLE)})
         for _ in range(2):  # compare can't reach other nodes, and one rank's folder may hold another's files
             file_guard.remove(set(file_guard.created_here))
             torch.distributed.barrier()

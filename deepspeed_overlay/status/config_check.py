@@ -55,6 +55,9 @@ class ConfigCheck:
         if fix == "offload_update":
             if not (self.stage and self._engine.zero_cpu_offload()):
                 return "it is for an optimizer that is offloaded to the CPU"
+            name, params = self._engine._config.optimizer_name, self._engine._config.optimizer_params or {}
+            if name is not None and (name.lower() not in ("adam", "adamw") or params.get("torch_adam")):
+                return "it is for DeepSpeedCPUAdam, and the config names another optimizer"
             return _because_of(self._in_the_way(self.fix_of_the_stage))
         if fix in _STAGES and not self.stage:
             return f"because of {NO_STAGE}"

@@ -163,7 +163,16 @@ def test_shows_the_budget_and_its_source(status_of, config, variable, code, said
 
 def test_zero3_on_one_rank_still_has_its_budget(status_of):
     _, output = status_of(budget_of("70GB"), "--ranks=1")
-    assert "event_release off" in output and "memory_budget 70 GB" in output and "unused" not in output
+    assert "event_release off" in output and "memory_budget 70 GB" in output and "It is unused" not in output
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "state"),
+    [({"type": "AdamW"}, "on"), ({"type": "SGD"}, "off"), ({"type": "Adam", "params": {"torch_adam": True}}, "off")],
+)
+def test_the_offloaded_update_is_for_cpu_adam_only(status_of, optimizer, state):
+    config = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}, "optimizer": optimizer}
+    assert f"offload_update {state} (" in status_of(config)[1]
 
 
 def test_ranks_need_a_config(capsys):
