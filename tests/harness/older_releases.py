@@ -39,6 +39,7 @@ SKIPS = [
     ("", "0.17.1", r"interrupt_forward-3", "stock can't go on after an interrupted forward"),
     ("", "0.17.1", r"are_cast_keep", "stock lacks this feature"),
     ("0.16.4", "0.17.1", r"\[all_reduce_fetch", "stock fails with this setting"),
+    ("", "0.19.7", r"kind_of_checkpointing\[.-deepspeed", "stock's checkpointing needs streams"),
     ("", "0.16.8", r"halve_gradients_together|partition\[vectorized", "stock lacks this feature"),
     ("", "0.16.4", r"overlap_unset-1|unsafe\[1-None|is_room\[True", "ZeRO-1 has no hooks without overlap_comm"),
     ("", "0.16.4", r"scripts\[with_a_gradient_of", "stock lends a weight only in the engine's own forward"),
@@ -46,6 +47,7 @@ SKIPS = [
 SKIPS_BEFORE_TORCH_2_8 = [
     (r"\[(fp16|offload_overflow)", "gloo gets some fp16 sums wrong"),
     (r"coalesced_gather|cannot_coalesce|share_a_launch|takes_one_launch", "the fix coalesces nothing"),
+    (r"checkpointing\[.-non_r|other_configs|script_overwrites|one_rank_alone_has", "a budget keeps only products"),
     (r"before_a_blocks_last_product|trains_holds_its_input", "nothing tells which hooks get a saved tensor"),
 ]
 
