@@ -59,9 +59,8 @@ class Activations:
         view_finder_of: Callable[[Any], ViewFinder | None],
     ) -> None:
         """``view_finder_of`` gives None for a running block whose recomputation may have collectives."""
-        self.blocks_kept = self.blocks_run = self.bytes_kept = (
-            0  # in the latest forward, of those that passed their trials
-        )
+        # These count the latest forward's blocks that have passed their trials.
+        self.blocks_kept = self.blocks_run = self.bytes_kept = 0
         self._blocks, self._budget, self._view_finder_of = blocks, budget, view_finder_of
         self._records: dict[_Case, _Record] = {}
         self._communicating: set[int] = set()  # the ids of blocks that have made collectives of their own
@@ -109,13 +108,8 @@ class Activations:
             return self._replaying(of_forward)
         # Reentrant checkpointing switches gradients off. The selective kind has a dispatch mode, and is left alone.
         may_be_checkpointed = not torch.is_grad_enabled() or torch_private.may_have_saving_hooks()
-        has_new_mode = torch_private.count_dispatch_modes() != self._dispatch_modes
-        if (
-            is_repeated
-            or has_new_mode
-            or not (self._may_keep and may_be_checkpointed)
-            or torch_private.compiler_in_use()
-        ):
+        is_left_alone = torch_private.count_dispatch_modes() != self._dispatch_modes or torch_private.compiler_in_use()
+        if is_repeated or is_left_alone or not (self._may_keep and may_be_checkpointed):
             return contextlib.nullcontext()
         self._budget.expect_also(size_of_batch([("the input of a block", inputs[0])]))
         self._drop_down_to(self._room())
