@@ -20,7 +20,6 @@ from .monitor import Gauge, Monitoring
 
 _STEPS_TO_SETTLE = 3  # by then ZeRO-3 has its plan, and has filled its memory budget
 _STEPS_TO_RECORD = 7  # the ranks write their files at different speeds, and the step after that waits for the slowest
-_STEPS_TO_HEAR = 3  # from the other ranks, after which the line goes without their waits
 _WORTHWHILE = 0.03  # of a step
 RECOMPUTED_SHARE = 0.25  # of compute: a recomputation is one forward, and a backward costs two
 
@@ -116,11 +115,7 @@ class _FirstSteps:
             return None
         if dist.get_rank() != 0:
             return ""
-        if (
-            (blame := self._all_ranks.collect()) is None
-            and self._all_ranks.has_peers
-            and since_timed <= _STEPS_TO_HEAR
-        ):
+        if (blame := self._all_ranks.collect()) is None and self._all_ranks.has_peers:
             return None
         return describe(self._shares, blame, self._peak, max(0, device_bytes() - self._peak), self.remedies)
 

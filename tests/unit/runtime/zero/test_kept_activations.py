@@ -38,7 +38,7 @@ CHECKPOINTS = {
     ),
     "with_a_collective": lambda block, x: checkpoint(lambda x: block(Communicating()(x)), x, use_reentrant=False),
 }
-RUNS = Counter()
+RUNS, USES = Counter(), ("activations", "weights")
 
 
 class Block(nn.Module):
@@ -336,13 +336,22 @@ def peaks_and_spared(stage, kind, budget, lengths):
 class TestMemory(DistributedTest):
     device = "cpu"
 
-    @pytest.mark.parametrize(("stage", "kind"), [(1, "non_reentrant"), (2, "reentrant"), (3, "non_reentrant")])
-    def test_no_length_goes_over_the_budget_unless_it_would_without_one(self, stage, kind):
+    @pytest.mark.parametrize(
+        ("stage", "kind", "first"),
+        [(1, "non_reentrant", ""), (2, "reentrant", ""), *((3, "non_reentrant", use) for use in USES)],
+    )
+    def test_no_length_goes_over_the_budget_unless_it_would_without_one(self, stage, kind, first):
         lengths = [128] * 5 + [132, 160, 160, 256, 256, 32, 400, 32]
         lean, _ = peaks_and_spared(stage, kind, None, lengths)
         budget = lean[9] + 3 * (lean[9] - lean[4]) // 5
-        peaks, spared = peaks_and_spared(stage, kind, budget, lengths)
-        assert all(peak <= max(budget, own) for peak, own in zip(peaks, lean, strict=True))
+        policy = mechanism("budget.policy")
+
+        def share_out(room, uses):  # whatever the timed step has shown
+            return policy.share_out(room, {name: use._replace(saved=name == first) for name, use in uses.items()})
+
+        with mock.patch.object(mechanism("budget.spending"), "share_out", share_out):
+            peaks, spared = peaks_and_spared(stage, kind, budget, lengths)
+        assert all(peak <= max(budget, own) for peak, own in zip(peaks, lean, strict=True)), (budget, peaks, lean)
         assert spared[4] == spared[5] == spared[10] == BLOCKS and 0 < spared[9] < BLOCKS and spared[11] == 0
 
     def test_a_large_batch_that_never_reached_its_backward_is_not_taken_as_measured(self):

@@ -157,7 +157,7 @@ class TestReads(DistributedTest):
 
         store, counts = mechanism("common.rank_check").rendezvous_store(), []
         with engine_for(zero3(LARGE), MODEL) as engine:
-            step(engine, 3)
+            step(engine, 8 * engine.gradient_accumulation_steps())  # by then the log has read the ranks' waits
             for block in engine.module.blocks[3:5]:
                 reading(lambda _, block=block: block.down.weight.data.norm())(engine, batches(1)[0])
                 engine.step()
