@@ -351,7 +351,8 @@ class TestMemory(DistributedTest):
 
         with mock.patch.object(mechanism("budget.spending"), "share_out", share_out):
             peaks, spared = peaks_and_spared(stage, kind, budget, lengths)
-        assert all(peak <= max(budget, own) for peak, own in zip(peaks, lean, strict=True)), (budget, peaks, lean)
+        metadata_bytes = 1024  # its buffer grows with the weights' ids, which are higher in each engine of a process
+        assert all(peak <= max(budget, own + metadata_bytes) for peak, own in zip(peaks, lean, strict=True))
         assert spared[4] == spared[5] == spared[10] == BLOCKS and 0 < spared[9] < BLOCKS and spared[11] == 0
 
     def test_a_large_batch_that_never_reached_its_backward_is_not_taken_as_measured(self):
