@@ -37,7 +37,7 @@ class RaceCase(NamedTuple):
 
 
 def _without_record_stream():
-    return without_fence("record_stream", "bucket_sender.reduce")
+    return without_fence("record_stream", "bucket_sender._let_go")
 
 
 def _budgeted(stage, bucket, slots):
@@ -58,7 +58,7 @@ RACE_CASES = {
     "reduced_before_it_is_ready": RaceCase(
         _budgeted(2, ONE_BLOCK, 100),
         {**DEEP, "hook_stall_ms": 60},
-        lambda: without_fence("wait_stream", "bucket_sender.reduce"),
+        lambda: without_fence("wait_stream", "bucket_sender._launching"),
     ),
     "offloaded_before_it_is_reduced": RaceCase(
         _budgeted(2, {**ONE_BLOCK, "offload_optimizer": {"device": "cpu"}}, 0),
