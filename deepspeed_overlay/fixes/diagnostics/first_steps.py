@@ -36,7 +36,7 @@ class Remedy(NamedTuple):
 
 
 def larger_budget(engine: Any, cause: Cause | None, would_help: Callable[[], bool]) -> Remedy:
-    """It is advised only if that much of the device is both spare and well above the budget in force."""
+    """It is advised only if a fifth of the device is spare, and any budget in force is under 80% of it."""
     setting = engine._config.zero_overlay.memory_budget
     is_larger = setting is None or bytes_allowed(setting) < bytes_allowed(Share(0.8))
     advice = '"zero_overlay": {"memory_budget": "85%"}'
@@ -92,7 +92,7 @@ class _FirstSteps:
         self._shares: Mapping[Cause, float] | None = None  # of the timed step, once they are known
 
     def at_forward(self, step: int) -> str | None:
-        """The line once it is known, which is empty but on rank 0. A resumed job's ``step`` doesn't begin at 0."""
+        """None until the line is known. Other ranks than 0 then get an empty one. ``step`` needn't begin at 0."""
         is_new_step, self._step = step != self._step, step
         self._steps_seen += is_new_step
         since_timed = self._steps_seen - self._untimed - 1
