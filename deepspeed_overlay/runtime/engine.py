@@ -17,7 +17,7 @@ from ..fixes.budget.setup import (
     begin_budgeted_backward,
     begin_budgeted_forward,
     end_budgeted_step,
-    release_activations,
+    release_budgeted_memory,
     set_up_budget,
 )
 from ..fixes.common import upstream_state
@@ -132,7 +132,7 @@ def _take_model_step(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None
 @(RING | RELEASE).around(DeepSpeedEngine, "empty_partition_cache")
 @(RING | RELEASE).around(DeepSpeedEngine, "offload_states")
 def handing_memory_back(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
-    release_activations(self)
+    release_budgeted_memory(self)
     return stock(self, *args, **kwargs)
 
 

@@ -252,7 +252,7 @@ def piecewise_adam(numel):
     adam = mechanism("offload.adam")
     pieces = mechanism("offload.pieces").PiecewiseAdam(_Adam(), numel, weights_are_offloaded=False)
     tensors, settings = adam.AdamTensors(*torch.zeros(4, numel)), adam.AdamStep(1, 0.1, 0.9, 0.9, 1e-8, 0.0, True)
-    return lambda weights: pieces.step(settings, tensors, 1.0, weights)
+    return lambda weights: pieces.step(settings, tensors, 1.0, weights, None)
 
 
 class _Adam:

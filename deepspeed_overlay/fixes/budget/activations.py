@@ -175,7 +175,7 @@ class Activations:
                 record.may_keep = replay.has_passed and record.may_keep is not False
 
     def _room(self) -> int:
-        return max(0, self._budget.room() - self._budget.bytes_for_weights)
+        return max(0, self._budget.room() - self._budget.bytes_for_weights - self._budget.bytes_for_optimizer_state)
 
     def _drop_down_to(self, nbytes: int) -> None:
         while self._kept and self.held_bytes() > nbytes:

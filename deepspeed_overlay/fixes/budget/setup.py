@@ -16,6 +16,7 @@ from ..common.torch_private import compiler_in_use
 from ..diagnostics.first_steps import add_gauge, add_remedy, larger_budget
 from .activations import Activations
 from .saved_tensors import ViewFinder
+from .savings import OptimizerState
 from .spending import Spending
 
 
@@ -23,8 +24,10 @@ def set_up_budget(engine: Any, optimizer: Any) -> None:
     """Call after the stage's own set-up."""
     if switched_off():
         return
+    update = getattr(optimizer, "offloaded_update", None)
+    state: OptimizerState | None = update and update.device_state
     if (setting := engine._config.zero_overlay.memory_budget) is None:
-        _advise_a_budget(engine, lambda: any(map(_is_checkpointed, engine.module.modules())))
+        _advise_a_budget(engine, state, lambda: any(map(_is_checkpointed, engine.module.modules())))
         return
     coordinator = getattr(getattr(optimizer, "parameter_offload", optimizer), "param_coordinator", None)
     hooks = getattr(coordinator, "module_hooks", None)
@@ -41,15 +44,24 @@ def set_up_budget(engine: Any, optimizer: Any) -> None:
     # Stock's gathers would have to record their order anew whenever a recomputation came or went.
     if forward_communicates(engine) or (coordinator is not None and not hooks):
         view_finder_of = _always_recomputing
-    activations = Activations(blocks_of(engine.module), budget, view_finder_of)
-    engine._spending = Spending(budget, activations, cache)
+    activations = Activations(blocks := blocks_of(engine.module), budget, view_finder_of)
+    first_of_the_largest = max(blocks, key=_count_weights, default=engine.module)
+    engine._spending = Spending(budget, activations, cache, state, first_of_the_largest)
     add_gauge(engine, engine._spending.gigabytes_held)
-    _advise_a_budget(engine, lambda: activations.blocks_kept < activations.blocks_run)
+    _advise_a_budget(engine, state, lambda: activations.blocks_kept < activations.blocks_run)
 
 
-def _advise_a_budget(engine: Any, recomputes: Callable[[], bool]) -> None:
+def _advise_a_budget(engine: Any, state: OptimizerState | None, recomputes: Callable[[], bool]) -> None:
+    def would_help() -> bool:
+        has_state_to_keep = state is not None and state.wanted_bytes() > state.held_bytes()
+        return not compiler_in_use() and (has_state_to_keep or recomputes())
+
     if not engine.pipeline_parallelism:
-        add_remedy(engine, larger_budget(engine, None, lambda: not compiler_in_use() and recomputes()))
+        add_remedy(engine, larger_budget(engine, None, would_help))
+
+
+def _count_weights(block: Any) -> int:
+    return sum(getattr(param, "ds_numel", param.numel()) for param in block.parameters())
 
 
 def _is_checkpointed(module: Any) -> bool:
@@ -83,7 +95,7 @@ def end_budgeted_step(engine: Any) -> None:
         spending.end_step(engine)
 
 
-def release_activations(engine: Any) -> None:
+def release_budgeted_memory(engine: Any) -> None:
     """Call where the script asks for memory back."""
     if (spending := vars(engine).get("_spending")) is not None:
-        spending.activations.release()
+        spending.release()

@@ -1,74 +1,97 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Follows one engine's steps, and decides whether activations or gathered weights get its spare memory first."""
+"""Follows one engine's steps, and shares its spare memory among activations, gathered weights and optimizer state.
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+Note [Memory between steps]
+    Optimizer state stays on the device between steps. A script evaluates or generates then, often by calling the model
+    and not the engine, and in memory that we haven't measured. So a hook on one block hands the state back before such
+    a pass. Whatever else the script allocates between steps is measured as part of the job's peak.
+"""
+
+import itertools
+import weakref
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ..common import torch_private
 from ..common.engine_log import report
 from ..common.memory_budget import MemoryBudget, size_of_batch
-from ..common.wait_clock import Cause, WaitClock
-from ..diagnostics.first_steps import RECOMPUTED_SHARE
 from .activations import Activations
 from .policy import Use, share_out
+from .savings import OptimizerState, Savings, WeightCache
 
 _STEP_TO_TIME = 5  # by then the blocks have had their trials, and ZeRO-3 has its groups
 _STEP_TO_LOG = 7
 
 
-class WeightCache(Protocol):
-    """ZeRO-3's gathered weights. With them, ZeRO-3 itself tells the budget when a pass or an update ends."""
-
-    def missing_bytes(self) -> int: ...
-
-
 class Spending:
-    """The uses of one engine's budget, and what each has been measured to save."""
+    """The uses of one engine's budget. An engine that has no use of some kind gives None for it."""
 
-    def __init__(self, budget: MemoryBudget, activations: Activations, cache: WeightCache | None) -> None:
-        self.budget, self.activations, self._cache = budget, activations, cache
+    def __init__(
+        self,
+        budget: MemoryBudget,
+        activations: Activations,
+        cache: WeightCache | None,
+        state: OptimizerState | None,
+        watched_block: torch.nn.Module,
+    ) -> None:
+        """See Note [Memory between steps] for ``watched_block``."""
+        self.budget, self.activations, self._cache, self._state = budget, activations, cache, state
+        self._savings = Savings(cache, state)
+        self._watched_block = watched_block
+        self._watch: RemovableHandle | None = None
         self._steps = 0
         self._is_in_a_step = self._has_logged = False
-        self._clock: WaitClock | None = None
-        self._missing_bytes = 0  # of weights, in the step that was timed
-        # Until then activations come first, so that the timed step shows what gathering the weights costs.
-        self._recomputing_share, self._gathering_share_per_byte = 1.0, 0.0
+        if state is not None:
+            budget.spenders.add(state)
 
     @torch.compiler.disable
     def begin_forward(self, args: Any, kwargs: Any) -> None:
         if torch_private.in_backward():
             return
-        if self._is_in_a_step:
+        if self._is_in_a_step or self._watch is not None:
             self.budget.measure()
-        elif torch.is_grad_enabled():
-            self._begin_step()
         if self._cache is None:
             self.budget.begin_pass()
-        self.budget.expect(size_of_batch(_tensors_in((args, kwargs))))
+        self.budget.expect(size_of_batch(_tensors_in((args, kwargs), ())))
+        if torch.is_grad_enabled() and not self._is_in_a_step:
+            self._is_in_a_step = True
+            if self._steps + 1 == _STEP_TO_TIME and (self._cache or self._state):
+                self._savings.start()
         self.activations.begin_forward()
-        if self._cache is not None:
-            self.budget.reserved_for_activations = self._share_of_activations(self._cache)
+        self._share_out()
 
     @torch.compiler.disable
     def end_step(self, engine: Any) -> None:
-        self._steps, self._is_in_a_step = self._steps + 1, False
+        self._steps += not engine.optimizer.overflow  # such a step has no update to time
+        self._is_in_a_step = False
+        self._savings.stop()
         if self._cache is None:
             self.budget.end_step()
-        elif self._clock is not None and self._steps == _STEP_TO_TIME:
-            self._clock.stop()
-            self._missing_bytes = self._cache.missing_bytes()
         self.activations.release()
+        if self._state is not None:
+            self._keep_state(self._state)
         if not self._has_logged and (self._steps >= _STEP_TO_LOG or (self._steps > 1 and self.budget.shortfall())):
             self._has_logged = True
             report(engine, self.describe())
 
+    def release(self) -> None:
+        """Call where the script asks for memory back. What it then takes until the next step doesn't count."""
+        self.activations.release()
+        if self._state is not None:
+            self._state.release()
+        if self._watch is not None:
+            self._watch.remove()
+        self._watch, self.budget.bytes_for_optimizer_state = None, 0
+
     def gigabytes_held(self) -> dict[str, float]:
         """In the latest micro-batch."""
         held = {"activations": self.activations.bytes_kept, "weights": self.budget.bytes_for_weights}
+        held |= {"optimizer_state": self._state.held_bytes()} if self._state else {}
         return {f"budget_{use}_gb": nbytes / 1e9 for use, nbytes in held.items()}
 
     def describe(self) -> str:
@@ -81,30 +104,61 @@ class Spending:
                 activations.bytes_kept
             ),
             "gathered weights": budget.bytes_for_weights,
+            "optimizer state": budget.bytes_for_optimizer_state,
         }
         spent = " and ".join(f"{nbytes / 1e9:.3g} GB on {use}" for use, nbytes in uses.items() if nbytes)
         return f"{start}, and spends {spent or 'nothing, since it has found nothing to keep that fits'}"
 
-    def _begin_step(self) -> None:
-        self._is_in_a_step = True
-        if self._cache is not None and self._steps + 1 == _STEP_TO_TIME:
-            self._clock = WaitClock()
-
-    def _share_of_activations(self, cache: WeightCache) -> int:
-        if self._clock is not None and self._steps >= _STEP_TO_TIME and (waits := self._clock.shares()) is not None:
-            self._clock = None
-            self._recomputing_share = RECOMPUTED_SHARE * (1 - sum(waits.values()))
-            self._gathering_share_per_byte = waits[Cause.WEIGHTS] / max(1, self._missing_bytes)
-        weight_bytes = self.budget.bytes_for_weights + cache.missing_bytes()
+    def _share_out(self) -> int:
+        """Gives back the optimizer state that is over its share, and returns that share."""
+        budget, savings, state = self.budget, self._savings, self._state
+        savings.read()
+        weight_bytes = budget.bytes_for_weights + self._cache.missing_bytes() if self._cache else 0
         uses = {
-            "activations": Use(self.activations.wanted_bytes, self._recomputing_share),
-            "weights": Use(weight_bytes, self._gathering_share_per_byte * weight_bytes),
+            "activations": Use(self.activations.wanted_bytes, savings.activations),
+            "weights": Use(weight_bytes, savings.weights_per_byte * weight_bytes),
+            "state": Use(state.wanted_bytes() if state and savings.optimizer_state else 0, savings.optimizer_state),
         }
-        return share_out(self.budget.room(), uses)["activations"]
+        shares = share_out(budget.room(), uses)
+        if state is not None and state.held_bytes() > shares["state"]:
+            state.shrink(shares["state"])
+            state.read_and_reset_peak()
+            budget.forget_peak()
+        budget.reserved_for_activations = shares["activations"]
+        budget.bytes_for_optimizer_state = state.held_bytes() if state else 0
+        return shares["state"]
+
+    def _keep_state(self, state: OptimizerState) -> None:
+        """Compiled code would not run the hook. See Note [Memory between steps]."""
+        if not state.wanted_bytes() or torch_private.compiler_in_use():
+            self.release()
+            return
+        state.grow(self._share_out())
+        self.budget.bytes_for_optimizer_state = state.held_bytes()
+        if self._watch is None:
+            _watchers[self._watched_block] = weakref.WeakMethod(self._before_watched_block)
+            self._watch = self._watched_block.register_forward_pre_hook(_before_block, with_kwargs=True)
+
+    def _before_watched_block(self, args: Any, kwargs: Any) -> None:
+        if not self._is_in_a_step:
+            self.release()
+        elif not torch_private.in_backward():  # the engine's arguments may not have shown the batch's size
+            self.budget.expect_also(size_of_batch(itertools.islice(_tensors_in((args, kwargs), ("block",)), 1)))
+            self._share_out()
 
 
-def _tensors_in(value: Any, path: tuple[object, ...] = ()) -> Iterator[tuple[tuple[object, ...], torch.Tensor]]:
-    """Each with its place among the arguments."""
+# The hook finds its owner by the block, so that it does nothing in a copy of the model.
+_watchers: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakMethod[Any]] = weakref.WeakKeyDictionary()
+
+
+@torch.compiler.disable
+def _before_block(block: Any, args: Any, kwargs: Any) -> None:
+    if block in _watchers and (watcher := _watchers[block]()) is not None:
+        watcher(args, kwargs)
+
+
+def _tensors_in(value: Any, path: tuple[Hashable, ...]) -> Iterator[tuple[Hashable, torch.Tensor]]:
+    """Each with its place among the arguments, after ``path``."""
     if isinstance(value, torch.Tensor):
         yield path, value
     elif isinstance(value, Mapping | list | tuple):

@@ -75,6 +75,7 @@ class MemoryBudget:
         self.nbytes = nbytes
         self.spenders: weakref.WeakSet[Spender] = weakref.WeakSet()
         self.bytes_for_weights = 0  # that the ranks have agreed to fill with gathered weights
+        self.bytes_for_optimizer_state = 0  # of an offloaded optimizer
         self.reserved_for_activations = 0  # of the room, where they save more time than weights would
         self._trains = trains
         self._steps_to_go = _STEPS_TO_MEASURE * trains
@@ -125,6 +126,11 @@ class MemoryBudget:
         for budget in _budgets:
             budget._peak_seen = peak if self._is_measuring else None
 
+    def forget_peak(self) -> None:
+        """Call when the peak so far would hide or distort what is measured next."""
+        get_accelerator().reset_peak_memory_stats()
+        self._peak_seen = None
+
     def end_step(self) -> None:
         self.measure()
         self._steps_to_go = max(0, self._steps_to_go - 1)
@@ -151,8 +157,8 @@ class MemoryBudget:
 
     def _measure_this_pass(self) -> None:
         if not self._pass.is_being_measured:
-            get_accelerator().reset_peak_memory_stats()
-            self._peak_seen, self._pass.is_being_measured = None, True
+            self.forget_peak()
+            self._pass.is_being_measured = True
 
     def _count_as_measured(self, done: _Pass) -> None:
         if done.has_backward or not self._trains:

@@ -5,9 +5,10 @@
 
 The CPU takes pieces from the partition's end. It upcasts and scales a piece's gradient, steps it, and casts the new
 weights while they are in its cache. Their copy to the device overlaps the next piece. The device takes pieces from the
-start whenever one of its streams is idle: it fetches their state, steps it, and sends it back. Both give the same
-bits, so the split follows their speeds and changes no result. The last piece is always the CPU's, because the kernel's
-last few elements take a scalar path that rounds differently.
+start, a chunk of a few at a time, whenever one of its streams is idle: it fetches their state, steps it, and sends it
+back. The first chunks may be on the device already, and stay there. Both give the same bits, so the split follows
+their speeds and changes no result. The last piece is always the CPU's, because the kernel's last few elements take a
+scalar path that rounds differently.
 """
 
 import functools
@@ -23,9 +24,10 @@ from ..common.memory import allocated_bytes
 from ..common.streams import Event, Stream, current_stream, record_event, switched_to
 from ..common.torch_private import OutOfMemoryError
 from .adam import AdamStep, AdamTensors, BetaPowers, CpuKernels, sample_numbers, step_in_torch
+from .device_state import KeptPartition
 
 _PIECE_NUMEL = 2**21  # a multiple of the kernel's widest vector loop, whose share for each core fits its cache
-_PIECES_AT_ONCE = 4  # on one of the device's streams, so that launching takes little of the CPU's time
+_PIECES_AT_ONCE = 4  # in a chunk, so that launching takes little of the CPU's time
 _DEVICE_STREAMS = 3  # one fetches while another computes and the third sends back
 _UPLOADS_IN_FLIGHT = 16
 
@@ -53,7 +55,7 @@ class _Uploads:
 
 
 class _DeviceWorker:
-    """One of the device's streams, with the memory in which it updates a few pieces at a time."""
+    """One of the device's streams, with the memory in which it updates a chunk."""
 
     def __init__(self, stream: Stream, memory: torch.Tensor) -> None:
         self.stream = stream
@@ -63,10 +65,20 @@ class _DeviceWorker:
     def is_idle(self) -> bool:
         return not self._has_started or bool(self.stream.query())
 
-    def start(self, on_host: AdamTensors, scale: float, weights: torch.Tensor, step: _StepOnDevice) -> None:
+    def start(
+        self,
+        on_host: AdamTensors,
+        scale: float,
+        weights: torch.Tensor,
+        step: _StepOnDevice,
+        kept: torch.Tensor | None = None,
+    ) -> None:
+        """``kept`` is the chunk's state, if that is on the device."""
         self._has_started = True
-        master, gradient, exp_avg, exp_avg_sq, scratch = self._memory
-        state = ((master, on_host.master), (exp_avg, on_host.exp_avg), (exp_avg_sq, on_host.exp_avg_sq))
+        master, exp_avg, exp_avg_sq = self._memory[:3] if kept is None else kept
+        gradient, scratch = self._memory[3:]
+        on_both = ((master, on_host.master), (exp_avg, on_host.exp_avg), (exp_avg_sq, on_host.exp_avg_sq))
+        state = on_both if kept is None else ()
         with switched_to(self.stream):
             for here, there in state:
                 here.copy_(there, non_blocking=True)
@@ -84,6 +96,7 @@ class PiecewiseAdam:
 
     def __init__(self, adam: Any, largest_numel: int, weights_are_offloaded: bool) -> None:
         self._piece_numel = min(_PIECE_NUMEL, max(1, largest_numel))
+        self.chunk_numel = _PIECES_AT_ONCE * self._piece_numel
         self._kernels = CpuKernels(adam, count=-(-largest_numel // self._piece_numel))
         self._powers, self._is_adamw, self._sample = BetaPowers(), adam.adam_w_mode, sample_numbers()
         self._gradient = torch.empty(self._piece_numel, dtype=torch.float32, device="cpu")
@@ -92,17 +105,27 @@ class PiecewiseAdam:
         self._uploads = _Uploads(self._piece_numel) if has_streams and not weights_are_offloaded else None
         self._has_told_of_other_bits = False
 
-    def step(self, step: AdamStep, tensors: AdamTensors, scale: float, weights: torch.Tensor) -> None:
-        """``scale`` multiplies the gradient, which stays as it is. The weights and the state are new on return."""
+    def step(
+        self, step: AdamStep, tensors: AdamTensors, scale: float, weights: torch.Tensor, kept: KeptPartition | None
+    ) -> int:
+        """``scale`` multiplies the gradient, which stays as it is. The weights and the state are new on return.
+
+        Returns how many chunks the device could have updated.
+        """
         expected = self._sample.clone()
         self._kernels.begin_partition(step, AdamTensors(*expected))
         on_device = functools.partial(step_in_torch, step, self._powers.advance(step), self._is_adamw)
         workers = self._make_workers(tensors, on_device, expected)
+        if kept is not None and not workers:
+            kept.resize(0)
         streams = [worker.stream for worker in workers] + ([self._uploads.stream] if self._uploads else [])
         for stream in streams:
             stream.wait_stream(current_stream())  # which may still use the old weights, or the workers' memory
-        start, end, at_once = 0, len(weights), _PIECES_AT_ONCE * self._piece_numel
+        start, end, at_once = 0, len(weights), self.chunk_numel
         try:
+            for chunk, worker in zip(kept.chunks if kept else (), itertools.cycle(workers)):
+                span = slice(start, start := start + at_once)
+                worker.start(tensors.piece(span), scale, weights[span], on_device, chunk)
             while start < end:
                 for worker in workers:
                     if start + at_once < end and worker.is_idle():
@@ -115,6 +138,7 @@ class PiecewiseAdam:
             self._kernels.end_partition(step)
             for stream in streams:
                 stream.synchronize()
+        return (len(weights) - 1) // at_once if workers else 0
 
     def _step_on_cpu(self, step: AdamStep, piece: AdamTensors, scale: float, weights: torch.Tensor) -> None:
         gradient = piece.gradient
@@ -130,7 +154,7 @@ class PiecewiseAdam:
 
     def _make_workers(self, tensors: AdamTensors, step: _StepOnDevice, expected: torch.Tensor) -> list[_DeviceWorker]:
         """None unless the state is pinned, their memory fits under the job's peak, and the device gives the bits."""
-        numel, accelerator = _PIECES_AT_ONCE * self._piece_numel, get_accelerator()
+        numel, accelerator = self.chunk_numel, get_accelerator()
         if not self._streams or len(tensors.master) <= numel or not all(map(accelerator.is_pinned, tensors)):
             return []
         allocated, peak = allocated_bytes()

@@ -3,7 +3,8 @@
 # DeepSpeed Team
 """Decides whether an optimizer gets the offloaded update, and builds its parts."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ..common.coverage import settings_in_the_way
 from ..common.engine_log import report
 from ..common.settings import switched_off
 from . import pinned
+from .device_state import DeviceState
 from .gradients import HostGradients
 from .pieces import PiecewiseAdam
 from .update import OffloadedUpdate
@@ -46,8 +48,10 @@ def set_up_offload(engine: Any, optimizer: Any, obstacle: str | None = None) -> 
             master.data = pinned.pin(master.data)
     largest_numel = max(master.numel() for master in masters)
     pieces = PiecewiseAdam(optimizer.optimizer, largest_numel, is_zero3 and bool(optimizer.offload_param))
+    views = functools.partial(_views_of_the_state, [] if is_zero3 else optimizer.bit16_groups)
+    device_state = DeviceState(optimizer.optimizer, views, pieces.chunk_numel)
     optimizer.offloaded_update = OffloadedUpdate(
-        optimizer.optimizer, HostGradients(buffers, is_pinned), pieces, is_pinned
+        optimizer.optimizer, HostGradients(buffers, is_pinned), pieces, device_state, is_pinned
     )
     if not is_zero3:
         optimizer.offloaded_update.wrap_gradient_views(optimizer)
@@ -59,6 +63,13 @@ def _offloads_to_cpu_adam(engine: Any, optimizer: Any) -> bool:
     if type(optimizer) not in (DeepSpeedZeroOptimizer, DeepSpeedZeroOptimizer_Stage3):
         return False
     return type(optimizer.optimizer) is DeepSpeedCPUAdam and bool(engine.zero_cpu_offload())
+
+
+def _views_of_the_state(zero12_groups: list[list[Any]]) -> Iterator[torch.Tensor]:
+    """Those through which ``safe_get_*`` and ``safe_set_*`` reach it. ZeRO-3 makes its views as it needs them."""
+    for group in zero12_groups:
+        for fragment in filter(None, (param._hp_mapping for param in group)):
+            yield from (fragment.hp_fragment, *(fragment.optim_fragment or {}).values())
 
 
 def _zero12_buffers(optimizer: Any, is_pinned: bool) -> Mapping[Any, torch.Tensor]:

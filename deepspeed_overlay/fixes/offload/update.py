@@ -5,6 +5,7 @@
 
 import contextlib
 import functools
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,11 +17,10 @@ from ..common import torch_private
 from ..common.engine_log import announce
 from . import pinned
 from .adam import AdamStep, AdamTensors
+from .device_state import MOMENTS, DeviceState
 from .gradients import GradientFragments, HostGradients
 from .pieces import PiecewiseAdam
 from .threads import update_threads
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def with_offloaded_update(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,8 +42,11 @@ class OffloadedUpdate:
     master weights before they are copied. From then on the update is left to that ``step``.
     """
 
-    def __init__(self, adam: Any, gradients: HostGradients, pieces: PiecewiseAdam, is_pinned: bool) -> None:
+    def __init__(
+        self, adam: Any, gradients: HostGradients, pieces: PiecewiseAdam, device_state: DeviceState, is_pinned: bool
+    ) -> None:
         self.gradients = gradients
+        self.device_state = device_state
         self.is_stepping = False
         self._adam = adam
         self._pieces: PiecewiseAdam | None = pieces  # None once the update is left to Adam
@@ -99,26 +102,31 @@ class OffloadedUpdate:
         if (pieces := self._pieces) is None:
             stock_step()
             weights.copy_(master.data)
+            self.device_state.note_update(master, 0, 0.0)
             return
         state = self._adam.state[master]
         if not state:
             state["step"] = 0
-            state.update((name, pinned.zeros(master.numel(), master.dtype, self._is_pinned)) for name in _MOMENTS)
+            state.update((name, pinned.zeros(master.numel(), master.dtype, self._is_pinned)) for name in MOMENTS)
         state["step"] += 1
         step = AdamStep.of_group(settings, int(state["step"]))
-        tensors = AdamTensors(master.data, master.grad.data, *(state[name].data for name in _MOMENTS))
+        kept = self.device_state.kept(master)
+        weight, *moments = kept.on_host if kept else [master.data, *(state[name].data for name in MOMENTS)]
+        tensors, start = AdamTensors(weight, master.grad.data, *moments), time.perf_counter()
         # As the closure of a step with no weights, so that schedulers and profilers see a step.
         groups, self._adam.param_groups = self._adam.param_groups, []
         try:
-            self._adam.step(lambda: pieces.step(step, tensors, scale, weights))
+            chunks = self._adam.step(lambda: pieces.step(step, tensors, scale, weights, kept))
         finally:
             self._adam.param_groups = groups
+        self.device_state.note_update(master, chunks, time.perf_counter() - start)
 
     def _pin_moments(self, master: Any) -> bool:
         """Pins moments that were loaded from a checkpoint. Returns whether any has moved."""
         state, has_moved = self._adam.state.get(master), False
-        may_pin = state and self._is_pinned and get_accelerator().is_pinned(master.data)
-        for moment in map(state.get, _MOMENTS) if may_pin else ():
+        is_on_host = self.device_state.kept(master) is None
+        may_pin = state and is_on_host and self._is_pinned and get_accelerator().is_pinned(master.data)
+        for moment in map(state.get, MOMENTS) if may_pin else ():
             if pinned.is_worth_pinning(moment.nbytes) and not get_accelerator().is_pinned(moment):
                 moment.data, has_moved = pinned.pin(moment), True
                 self._is_pinned &= get_accelerator().is_pinned(moment)  # else the driver has refused
@@ -132,4 +140,5 @@ class OffloadedUpdate:
         if self._pieces is not None:
             announce("the offloaded update is left to DeepSpeedCPUAdam, because the script hooks or calls its step")
             self._pieces = None
+            self.device_state.shrink(0)
             self.gradients.upcast()

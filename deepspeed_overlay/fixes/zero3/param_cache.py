@@ -54,7 +54,8 @@ class ParamCache:
         """Every rank calls this as a pass begins, with the weights of each planned fetch."""
         if fetches is not self._fetches:
             self._fetches, self._candidates = fetches, self._by_worth(fetches)
-        (room,) = self._ranks.min([self.budget.room() - self.budget.reserved_for_activations])
+        for_other_uses = self.budget.reserved_for_activations + self.budget.bytes_for_optimizer_state
+        (room,) = self._ranks.min([self.budget.room() - for_other_uses])
         chosen, self.budget.bytes_for_weights = set(), 0
         for param in self._candidates:
             if (with_it := self.budget.bytes_for_weights + gathered_bytes(param)) <= room:

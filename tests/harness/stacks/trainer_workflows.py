@@ -79,13 +79,16 @@ def resume(job):
     return {**_record(run), "steps_taken": steps.taken}
 
 
+def _with_a_budget(job):
+    return auto_config(job.stage) | {"zero_overlay": {"memory_budget": "1000GB"}}
+
+
 def lora(job):
     from peft import LoraConfig, get_peft_model
 
     # On that release stock ZeRO-3 fails with frozen weights under the default kind of checkpointing.
     kind = {"gradient_checkpointing_kwargs": {"use_reentrant": True}} if is_at_most("0.18.7") else {}
-    config = auto_config(job.stage) | {"zero_overlay": {"memory_budget": "1000GB"}}
-    args = arguments(job, deepspeed=config, max_steps=STEPS, gradient_checkpointing=True, **kind)
+    args = arguments(job, deepspeed=_with_a_budget(job), max_steps=STEPS, gradient_checkpointing=True, **kind)
     adapters = LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True, lora_dropout=0.1)
     run = _language_trainer(get_peft_model(load_model(job.model), adapters), args)
     run.train()
@@ -98,11 +101,12 @@ def _checkpoints(block):
     return any(getattr(block, f"{name}_checkpointing", False) for name in ("gradient", "activation"))
 
 
-def dpo(job, **changes):
+def dpo(job, has_budget=True, **changes):
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
-    args = arguments(job, DPOConfig)
+    budgeted = {"deepspeed": _with_a_budget(job), "max_steps": HALFWAY + 1, "gradient_checkpointing": True}
+    args = arguments(job, DPOConfig, **(budgeted if has_budget else {}))
     pairs = Dataset.from_list(preferences(16))
     run = DPOTrainer(
         model=load_model(job.model, **changes),
@@ -113,10 +117,11 @@ def dpo(job, **changes):
         processing_class=byte_tokenizer(),
     )
     run.train()
+    assert job.system == "stock" or not has_budget or run.model_wrapped._spending.activations.blocks_kept > 0
     reference = {"reference_fixes": fixes_of(run.ref_model), "reference": weights_of(run.ref_model.module)}
     return {**_record(run), **reference}
 
 
 def untied_dpo(job):
     """TRL multiplies by the head's weight without calling the head, so that no module's hook ever gathers it."""
-    return dpo(job, tie_word_embeddings=False)
+    return dpo(job, has_budget=False, tie_word_embeddings=False)

@@ -5,6 +5,7 @@ import copy
 import functools
 import gc
 import io
+import math
 import weakref
 from collections import Counter
 from unittest import mock
@@ -320,12 +321,13 @@ class TestOtherSizes(DistributedTest):
         assert spared_with_the_same_bits(stage, Model) == (all_products() if has_stocks_gathers else ALL_SKIPPED)
 
 
-def peaks_and_spared(stage, kind, budget, lengths):
+def peaks_and_spared(stage, kind, budget, lengths, caps=None):
     """The loss over a large vocabulary sets the peak."""
     peaks, spared = [], []
     with simulate() as device, engine_for(config_for(stage, budget), lambda: Model(kind, vocabulary=256)) as engine:
-        for length in lengths:
+        for length, cap in zip(lengths, caps or [math.inf] * len(lengths), strict=True):
             device.reset_peak_memory_stats()
+            device.memory.capacity = cap
             forward_backward(engine, torch.ones(1, length, WIDTH))
             peaks.append(device.memory.peak_bytes)
             spared.append(engine._spending.activations.blocks_kept if budget else 0)
@@ -349,10 +351,10 @@ class TestMemory(DistributedTest):
         def share_out(room, uses):  # whatever the timed step has shown
             return policy.share_out(room, {name: use._replace(saved=name == first) for name, use in uses.items()})
 
-        with mock.patch.object(mechanism("budget.spending"), "share_out", share_out):
-            peaks, spared = peaks_and_spared(stage, kind, budget, lengths)
         metadata_bytes = 1024  # its buffer grows with the weights' ids, which are higher in each engine of a process
-        assert all(peak <= max(budget, own + metadata_bytes) for peak, own in zip(peaks, lean, strict=True))
+        caps = [max(budget, own + metadata_bytes) for own in lean]  # past which the allocator raises
+        with mock.patch.object(mechanism("budget.spending"), "share_out", share_out):
+            _, spared = peaks_and_spared(stage, kind, budget, lengths, caps)
         assert spared[4] == spared[5] == spared[10] == BLOCKS and 0 < spared[9] < BLOCKS and spared[11] == 0
 
     def test_a_large_batch_that_never_reached_its_backward_is_not_taken_as_measured(self):

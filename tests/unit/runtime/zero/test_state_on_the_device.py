@@ -1,0 +1,227 @@
+"""A `memory_budget` keeps an offloaded optimizer's state on the device, and the script can't tell."""
+
+import contextlib
+import copy
+import gc
+import io
+import math
+from unittest import mock
+
+import deepspeed.comm as dist
+import pytest
+import torch
+from deepspeed import utils
+from deepspeed.accelerator import get_accelerator
+from harness import DistributedTest
+from harness.models import WIDTH
+from harness.offload import (
+    CLIPPED,
+    JOBS,
+    PATHS,
+    as_on_stock,
+    build,
+    config_for,
+    full_state,
+    run,
+    weight_of,
+    with_a_device,
+)
+from harness.subject import mechanism
+from harness.training import batches, forward_backward
+
+FILLED = 5  # steps, after which the state is on the device
+
+
+def with_a_budget(path, top_level=CLIPPED, budget="1000GB"):
+    gc.collect()  # an earlier engine's peak would count
+    config = config_for(path, top_level | {"gradient_accumulation_steps": 1})
+    return config | {"zero_overlay": {"memory_budget": budget}}
+
+
+def device_state(engine):
+    return engine.optimizer.offloaded_update and engine.optimizer.offloaded_update.device_state
+
+
+def step(engine, length=4):
+    forward_backward(engine, batches(length // 4, engine.get_data_types()[0]).flatten(0, 1))
+    engine.step()
+
+
+def fill(engine):
+    """Makes a step, or as many as it takes for the state to be on the device."""
+    step(engine)
+    while engine.global_steps - engine.skipped_steps <= FILLED:
+        step(engine)
+    assert not device_state(engine) or device_state(engine).held_bytes() > 0
+    return engine
+
+
+def moments_of(engine):
+    return list(engine.basic_optimizer.state.values())[0]
+
+
+def halves_the_state(engine):
+    master, exp_avg, _ = state = full_state(weight_of(engine))
+    utils.safe_set_full_fp32_param(weight_of(engine), master / 2)
+    utils.safe_set_full_optimizer_state(weight_of(engine), exp_avg / 2, "exp_avg")
+    return state
+
+
+def replaces_a_moment(engine):
+    for state, numel in zip(engine.basic_optimizer.state.values(), engine.partition_sizes, strict=True):
+        state["exp_avg"] = torch.zeros(numel)
+
+
+def pickles_the_state(engine):
+    torch.save(list(engine.basic_optimizer.state.values()), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def keeps_a_view(engine):
+    view = moments_of(engine)["exp_avg"][:64]
+    for _ in range(3):
+        step(engine)
+    return view
+
+
+def hooks_adam(engine):
+    engine.basic_optimizer.register_step_post_hook(lambda *_: None)
+
+
+SCRIPTS = {
+    "halves_the_state": halves_the_state,
+    "edits_a_moment": lambda engine: moments_of(engine)["exp_avg_sq"].data.mul_(4).sum(),
+    "reads_a_gradient": lambda engine: utils.safe_get_full_grad(weight_of(engine)),
+    "copies_the_state": lambda engine: copy.deepcopy(moments_of(engine)),
+    "pickles_the_state": pickles_the_state,
+    "replaces_a_moment": replaces_a_moment,
+    "keeps_a_view": keeps_a_view,
+    "hooks_adam": hooks_adam,
+}
+
+
+class TestSameBits(DistributedTest):
+    timeout = 400  # the first compiles CPU Adam
+
+    @pytest.mark.parametrize(
+        ("path", "name"), [*((path, "clipped") for path in PATHS), ("zero2", "fp16_overflow"), ("zero3", "fp32")]
+    )
+    def test_state_stays_on_the_device(self, path, name):
+        def job(make):
+            state, kept = device_state(engine := fill(make())), mechanism("offload.device_state").KeptPartition
+            assert not state or state.held_bytes() == state.wanted_bytes()
+            with mock.patch.object(kept, "_host_rows", side_effect=AssertionError("it has crossed the link")):
+                fill(engine)
+            return run(engine, 1)
+
+        top_level, adam, model = JOBS[name]
+        as_on_stock(with_a_budget(path, top_level), job, model=model, **adam)
+
+    @pytest.mark.parametrize("path", ["zero2", "zero3"])
+    def test_a_script_finds_the_state_as_on_stock(self, path):
+        def job(make):
+            seen, _, _ = run(engine := make(), 1)
+            engine.partition_sizes = [len(master) for master in engine.basic_optimizer.state]
+            for script in SCRIPTS.values():
+                seen.append(copy.deepcopy(script(fill(fill(engine)))))
+            return seen, run(engine, 1)
+
+        as_on_stock(with_a_budget(path), job)
+
+    @pytest.mark.parametrize("path", ["zero2", "zero3"])
+    def test_resume(self, path, tmp_path):
+        def job(make):
+            fill(engine := make()).save_checkpoint(str(tmp_path))
+            fill(fill(engine)).load_checkpoint(str(tmp_path))
+            return run(fill(fill(engine)), 1)
+
+        with mock.patch.dict("os.environ", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):  # as 0.15.4 needs
+            as_on_stock(with_a_budget(path), job)
+
+    def test_adam_has_its_state_when_it_outlives_the_engine(self):
+        with with_a_device():
+            expected = copy.deepcopy(moments_of(fill(build(with_a_budget("zero2")))))
+            adam = fill(build(with_a_budget("zero2"))).basic_optimizer
+            while gc.collect():
+                pass
+            assert not mechanism("offload.device_state")._partitions
+            torch.testing.assert_close(next(iter(adam.state.values())), expected, rtol=0, atol=0)
+            del adam
+
+    def test_a_device_that_begins_to_round_differently_gives_the_state_back(self):
+        def job(make):
+            engine = fill(make())
+            with mock.patch.object(
+                mechanism("offload.pieces").PiecewiseAdam, "_gives_the_same_bits", lambda *_: False
+            ):
+                return run(engine, 1)
+
+        as_on_stock(with_a_budget("zero2"), job)
+
+    def test_a_read_that_we_cannot_see_raises(self):
+        with with_a_device():
+            engine = fill(build(with_a_budget("zero2")))
+            with pytest.raises(RuntimeError):  # without CUDA, a process has one text for all unreadable tensors
+                torch.as_tensor(moments_of(engine)["exp_avg"], dtype=torch.float64)
+            assert torch.as_tensor(moments_of(engine)["exp_avg"].detach(), dtype=torch.float64).any()
+            del engine
+
+
+def peaks_and_held(path, budget, lengths, capacity=math.inf):
+    """A negative length is for an evaluation that calls the model and not the engine."""
+    peaks, held = [], []
+    with with_a_device():
+        engine, memory = build(with_a_budget(path, budget=budget), groups=1), get_accelerator().memory
+        memory.capacity = capacity
+        for length in lengths:
+            get_accelerator().reset_peak_memory_stats()
+            if length > 0:
+                step(engine, length)
+            else:
+                with torch.no_grad():
+                    engine.module(torch.ones(1, 1, dtype=torch.bfloat16).expand(-length, WIDTH))
+            peaks.append(memory.peak_bytes)
+            held.append(device_state(engine).held_bytes())
+        del engine
+    return peaks, held
+
+
+class TestMemory(DistributedTest):
+    device, timeout = "cpu", 400
+
+    @pytest.mark.parametrize("last", [160, -400], ids=["training", "evaluation"])
+    @pytest.mark.parametrize("path", ["zero2", "zero3"])
+    def test_a_larger_batch_finds_room_under_a_cap_on_the_allocator(self, path, last):
+        lengths = [64] * 7 + [72, last, 64, last]
+        lean, _ = peaks_and_held(path, 0, lengths)
+        peaks, held = peaks_and_held(path, budget := max(lean) + 20_000, lengths, capacity=budget)
+        assert max(peaks) <= budget and held[6] > 30_000 > held[-1]
+
+    @pytest.mark.parametrize("how", ["empty_partition_cache", "offload_states", "destroy"])
+    def test_the_state_is_handed_back(self, how):
+        with with_a_device():
+            state = device_state(engine := fill(build(with_a_budget("zero3"))))
+            with contextlib.suppress(AssertionError):  # DeepSpeed refuses offload_states to an offloaded job
+                getattr(engine, how)()
+            assert state.held_bytes() == 0
+            del engine, state
+
+    def test_a_script_that_uses_the_state_after_every_step_keeps_it_on_the_host(self):
+        with with_a_device():
+            engine, held = fill(build(with_a_budget("zero2"))), []
+            for _ in range(5):
+                moments_of(engine)["exp_avg"].sum()
+                step(engine)
+                held.append(device_state(engine).held_bytes() > 0)
+            assert held == [True, True, False, False, False]
+            del engine
+
+    @pytest.mark.parametrize(("budget", "words"), [("auto", '"memory_budget": "85%"'), ("85%", "on optimizer state")])
+    def test_the_log_advises_a_budget_and_says_what_it_was_spent_on(self, budget, words):
+        with with_a_device(), contextlib.redirect_stdout(io.StringIO()) as log:
+            engine = build(with_a_budget("zero2", budget=budget))
+            for _ in range(8):
+                step(engine)
+                dist.barrier()  # so that rank 0 has heard of the other rank's waits
+            del engine
+        assert log.getvalue().count(words) == (dist.get_rank() == 0)
