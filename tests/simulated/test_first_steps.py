@@ -61,7 +61,7 @@ class TestTheLine(DistributedTest):
                 return local_weights(engine)
 
         try:
-            with torch.compiler.set_stance("default"):
+            with torch.compiler.set_stance("default"), torch._dynamo.config.patch(cache_size_limit=2):
                 compiled = weights(make_config(stage), torch.compile(backend="eager"))
         finally:
             torch.compiler.reset()

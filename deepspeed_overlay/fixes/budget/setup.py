@@ -53,8 +53,7 @@ def set_up_budget(engine: Any, optimizer: Any) -> None:
 
 def _advise_a_budget(engine: Any, state: OptimizerState | None, recomputes: Callable[[], bool]) -> None:
     def would_help() -> bool:
-        has_state_to_keep = state is not None and state.wanted_bytes() > state.held_bytes()
-        return not compiler_in_use() and (has_state_to_keep or recomputes())
+        return not compiler_in_use() and (recomputes() or (state is not None and state.could_keep_more()))
 
     if not engine.pipeline_parallelism:
         add_remedy(engine, larger_budget(engine, None, would_help))

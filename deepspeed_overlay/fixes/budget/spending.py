@@ -6,9 +6,10 @@
 Note [Memory between steps]
     Optimizer state stays on the device between steps. A script evaluates or generates then, often by calling the model
     and not the engine, and in memory that we haven't measured. So a hook on one block hands the state back before such
-    a pass. Whatever else the script allocates between steps is measured as part of the job's peak.
+    a pass. In the other intervals between steps the state stays, and their peak is measured as part of the job's.
 """
 
+import functools
 import itertools
 import weakref
 from collections.abc import Hashable, Iterator, Mapping
@@ -43,17 +44,18 @@ class Spending:
         self.budget, self.activations, self._cache, self._state = budget, activations, cache, state
         self._savings = Savings(cache, state)
         self._watched_block = watched_block
-        self._watch: RemovableHandle | None = None
+        self._watch: RemovableHandle | None = None  # that hook, for as long as the state may be on the device
         self._steps = 0
         self._is_in_a_step = self._has_logged = False
         if state is not None:
             budget.spenders.add(state)
+            budget.drop_optimizer_state = functools.partial(self._shrink_state, 0)
 
     @torch.compiler.disable
     def begin_forward(self, args: Any, kwargs: Any) -> None:
         if torch_private.in_backward():
             return
-        if self._is_in_a_step or self._watch is not None:
+        if self._is_in_a_step or self._watch is not None:  # Note [Memory between steps]
             self.budget.measure()
         if self._cache is None:
             self.budget.begin_pass()
@@ -84,9 +86,10 @@ class Spending:
         self.activations.release()
         if self._state is not None:
             self._state.release()
+            self._shrink_state(0)
         if self._watch is not None:
             self._watch.remove()
-        self._watch, self.budget.bytes_for_optimizer_state = None, 0
+            self._watch = None
 
     def gigabytes_held(self) -> dict[str, float]:
         """In the latest micro-batch."""
@@ -120,13 +123,17 @@ class Spending:
             "state": Use(state.wanted_bytes() if state and savings.optimizer_state else 0, savings.optimizer_state),
         }
         shares = share_out(budget.room(), uses)
-        if state is not None and state.held_bytes() > shares["state"]:
-            state.shrink(shares["state"])
-            state.read_and_reset_peak()
-            budget.forget_peak()
         budget.reserved_for_activations = shares["activations"]
-        budget.bytes_for_optimizer_state = state.held_bytes() if state else 0
+        self._shrink_state(shares["state"])
         return shares["state"]
+
+    def _shrink_state(self, nbytes: int) -> None:
+        """The budget subtracts the most that was kept from the peak. So both start anew once less is kept."""
+        if (state := self._state) is not None:
+            state.shrink(nbytes)
+            self.budget.bytes_for_optimizer_state = state.held_bytes()
+            if state.read_and_reset_peak() > state.held_bytes():
+                self.budget.forget_peak()
 
     def _keep_state(self, state: OptimizerState) -> None:
         """Compiled code would not run the hook. See Note [Memory between steps]."""

@@ -20,7 +20,7 @@ Note [A larger pass]
 import math
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -28,6 +28,8 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from .memory import allocated_bytes, peak_bytes
+from .sharded_params import gathered_bytes, is_gathered
+from .upstream_types import Zero3Param
 
 _STEPS_TO_MEASURE = 2
 _USED_SHARE = 0.99  # of the room, as the allocator rounds sizes up
@@ -77,6 +79,7 @@ class MemoryBudget:
         self.bytes_for_weights = 0  # that the ranks have agreed to fill with gathered weights
         self.bytes_for_optimizer_state = 0  # of an offloaded optimizer
         self.reserved_for_activations = 0  # of the room, where they save more time than weights would
+        self.drop_optimizer_state: Callable[[], None] = lambda: None
         self._trains = trains
         self._steps_to_go = _STEPS_TO_MEASURE * trains
         self._own_peak = 0
@@ -157,6 +160,8 @@ class MemoryBudget:
 
     def _measure_this_pass(self) -> None:
         if not self._pass.is_being_measured:
+            for other in set(_budgets) - {self}:  # whose state can't wait for their own next pass
+                other.drop_optimizer_state()
             self.forget_peak()
             self._pass.is_being_measured = True
 
@@ -167,6 +172,15 @@ class MemoryBudget:
             for smaller in [size for size in self._measured_sizes if _growth(size, done.size) <= 1]:
                 self._measured_sizes.remove(smaller)
             self._measured_sizes.append(done.size)
+
+
+def make_room_to_gather(params: Iterable[Zero3Param]) -> None:
+    """Call before DeepSpeed gathers these for the script, which may gather a whole model to generate with it."""
+    if _budgets:
+        needed = allocated_bytes()[0] + sum(gathered_bytes(param) for param in params if not is_gathered(param))
+        for budget in _budgets:
+            if needed > _USED_SHARE * budget.nbytes:
+                budget.drop_optimizer_state()
 
 
 def _measured_peak() -> int:

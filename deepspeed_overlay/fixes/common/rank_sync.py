@@ -14,6 +14,7 @@ Note [Memory for the metadata]
 
 import contextlib
 import hashlib
+import itertools
 import json
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -116,12 +117,12 @@ class RankSync:
 
     def union(self, own: Collection[int]) -> set[int]:
         """The numbers, from 0 up, that any rank has in ``own``."""
-        (top,) = self.max([max(own, default=-1)])
-        present = [0] * (top + 1)
-        for number in own:
-            present[number] = 1
-        below = self.max(present[:top], torch.uint8) if top > 0 else []
-        return {number for number, found in enumerate([*below, top >= 0]) if found}
+        top, negated_bottom = self.max([max(own, default=-1), -min(own, default=2**62)])
+        if top < 0:
+            return set()
+        between, own = range(1 - negated_bottom, top), set(own)
+        present = self.max([number in own for number in between], torch.uint8) if between else []
+        return {-negated_bottom, top, *itertools.compress(between, present)}
 
     def intersection(self, own: Collection[int]) -> set[int]:
         anywhere = self.union(own)

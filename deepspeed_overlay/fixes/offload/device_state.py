@@ -12,6 +12,7 @@ Note [Stale state on the host]
     view of its own, the partition stays on the host.
 """
 
+import math
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -21,6 +22,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from ..common import torch_private
+from ..common.engine_log import announce
 from ..guards.operations import name_of_operation
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -65,7 +67,7 @@ class KeptPartition:
             tensor.data, tensor.__class__, _partitions[id(tensor)] = unreadable, _Stale, self
 
     def resize(self, count: int) -> None:
-        """The host waits for these copies. With no chunk left the host's tensors are plain again, and this is done."""
+        """The host waits for these copies. A count of 0 is final, and makes the host's tensors plain again."""
         while len(self.chunks) > count:
             for on_host, on_device in zip(self._host_rows(len(self.chunks) - 1), self.chunks[-1], strict=True):
                 on_host.copy_(on_device)
@@ -100,13 +102,14 @@ class DeviceState:
         self._adam, self._views, self._chunk_numel = adam, views, chunk_numel
         self._chunk_bytes = _BYTES_PER_WEIGHT * chunk_numel
         self._most_chunks: dict[Any, int] = {}  # by master partition
-        self._kept: dict[Any, KeptPartition] = {}  # by master partition
+        self._kept: dict[Any, KeptPartition] = {}  # by master partition. An emptied one stays until the step ends.
         self._uses_in_a_row = self._most_held_bytes = 0
-        # The script may keep Adam or the model, and read the state through them.
+        self._has_given_up = False
+        # The script may keep Adam, and read the state through it.
         weakref.finalize(self, _send_back, self._kept, os.getpid()).atexit = False
 
-    def kept(self, master: Any) -> KeptPartition | None:
-        """Also sends back a partition whose moments the script has replaced, as loading a state dict does."""
+    def check_partition(self, master: Any) -> KeptPartition | None:
+        """None if all of it is on the host. It is sent there if the script has replaced a moment, as a load does."""
         if (partition := self._kept.get(master)) is None:
             return None
         if list(map(id, partition.state)) != list(map(id, self._state_of(master))):
@@ -118,7 +121,11 @@ class DeviceState:
         self.update_seconds += seconds
 
     def wanted_bytes(self) -> int:
-        return sum(self._most_chunks.values()) * self._chunk_bytes * (self._uses_in_a_row < _MOST_USES_IN_A_ROW)
+        return 0 if self._has_given_up else sum(self._most_chunks.values()) * self._chunk_bytes
+
+    def could_keep_more(self) -> bool:
+        can_keep = (master in self._kept or self._views_of(master) is not None for master in self._most_chunks)
+        return self.wanted_bytes() > self.held_bytes() and any(can_keep)
 
     def held_bytes(self) -> int:
         return sum(len(partition.chunks) for partition in self._kept.values()) * self._chunk_bytes
@@ -129,34 +136,47 @@ class DeviceState:
 
     def shrink(self, nbytes: int) -> None:
         for partition in reversed(self._kept.values()):
-            excess_chunks = max(0, -((nbytes - self.held_bytes()) // self._chunk_bytes))
+            excess_chunks = max(0, math.ceil((self.held_bytes() - nbytes) / self._chunk_bytes))
             partition.resize(max(0, len(partition.chunks) - excess_chunks))
 
     def release(self) -> None:
-        """Call where the script asks for memory back."""
+        """As ``shrink(0)``, for the script's sake. So it counts as one of the script's uses of the state."""
         for partition in self._kept.values():
             partition.give_to_the_script()
 
     def grow(self, nbytes: int) -> None:
         """Call once after each step."""
         was_used = any(partition.was_used for partition in self._kept.values())
-        if self._uses_in_a_row < _MOST_USES_IN_A_ROW:
-            self._uses_in_a_row = (self._uses_in_a_row + 1) * was_used
-        for master in [master for master in self._kept if self.kept(master) is None]:
+        self._uses_in_a_row = self._uses_in_a_row + 1 if was_used else 0
+        for master in [master for master in self._kept if self.check_partition(master) is None]:
             del self._kept[master]
-        for master, most in self._most_chunks.items():
-            more = (min(nbytes, self.wanted_bytes()) - self.held_bytes()) // self._chunk_bytes
-            if more > 0 and most and (partition := self._kept.get(master) or self._begin_keeping(master)):
-                try:
-                    partition.resize(min(most, len(partition.chunks) + more))
-                except torch_private.OutOfMemoryError:  # the budget is more than the device has free
-                    self._most_chunks.clear()
-                    self.shrink(0)
-                    break
+        if self._uses_in_a_row == _MOST_USES_IN_A_ROW:
+            self._give_up("the script has needed it back after every step")
+        try:
+            self._add_chunks(min(nbytes, self.wanted_bytes()))
+        except torch_private.OutOfMemoryError:
+            self._give_up("the device has less memory free than the budget")
         self._most_held_bytes = max(self._most_held_bytes, self.held_bytes())
 
-    def _begin_keeping(self, master: Any) -> KeptPartition | None:
-        """See Note [Stale state on the host]."""
+    def _add_chunks(self, nbytes: int) -> None:
+        for master, most in self._most_chunks.items():
+            partition = self._kept.get(master)
+            held = len(partition.chunks) if partition else 0
+            if (count := min(most, held + (nbytes - self.held_bytes()) // self._chunk_bytes)) <= held:
+                continue
+            if partition is None and (views := self._views_of(master)) is not None:
+                partition = self._kept[master] = KeptPartition(self._state_of(master), views, self._chunk_numel)
+            if partition is not None:
+                get_accelerator().empty_cache()  # or the chunks would split the blocks that activations reuse
+                partition.resize(count)
+
+    def _give_up(self, reason: str) -> None:
+        announce(f"memory_budget leaves the optimizer's state on the host from now on, because {reason}")
+        self._has_given_up = True
+        self.shrink(0)
+
+    def _views_of(self, master: Any) -> list[torch.Tensor] | None:
+        """None unless they are all that share the state's memory. See Note [Stale state on the host]."""
         state, views = self._state_of(master), []
         if not all(type(tensor) is torch.Tensor for tensor in state):
             return None
@@ -166,8 +186,7 @@ class DeviceState:
             if torch_private.count_views(tensor) != len(own):
                 return None
             views += own
-        self._kept[master] = KeptPartition(state, views, self._chunk_numel)
-        return self._kept[master]
+        return views
 
     def _state_of(self, master: Any) -> list[Any]:
         return [master, *map(self._adam.state.get(master, {}).get, MOMENTS)]

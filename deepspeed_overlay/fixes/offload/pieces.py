@@ -115,7 +115,7 @@ class PiecewiseAdam:
         expected = self._sample.clone()
         self._kernels.begin_partition(step, AdamTensors(*expected))
         on_device = functools.partial(step_in_torch, step, self._powers.advance(step), self._is_adamw)
-        workers = self._make_workers(tensors, on_device, expected)
+        workers = self._make_workers(tensors, on_device, expected, at_least=int(kept is not None))
         if kept is not None and not workers:
             kept.resize(0)
         streams = [worker.stream for worker in workers] + ([self._uploads.stream] if self._uploads else [])
@@ -152,16 +152,16 @@ class PiecewiseAdam:
         else:
             self._uploads.send(piece.master, weights)
 
-    def _make_workers(self, tensors: AdamTensors, step: _StepOnDevice, expected: torch.Tensor) -> list[_DeviceWorker]:
+    def _make_workers(
+        self, tensors: AdamTensors, step: _StepOnDevice, expected: torch.Tensor, at_least: int
+    ) -> list[_DeviceWorker]:
         """None unless the state is pinned, their memory fits under the job's peak, and the device gives the bits."""
         numel, accelerator = self.chunk_numel, get_accelerator()
         if not self._streams or len(tensors.master) <= numel or not all(map(accelerator.is_pinned, tensors)):
             return []
         allocated, peak = allocated_bytes()
-        count, device = (
-            min(len(self._streams), (peak - allocated) // (5 * 4 * numel)),
-            accelerator.current_device_name(),
-        )
+        count = min(len(self._streams), max(at_least, (peak - allocated) // (5 * 4 * numel)))
+        device = accelerator.current_device_name()
         try:
             if count < 1 or not self._gives_the_same_bits(step, expected, device):
                 return []

@@ -110,7 +110,7 @@ class OffloadedUpdate:
             state.update((name, pinned.zeros(master.numel(), master.dtype, self._is_pinned)) for name in MOMENTS)
         state["step"] += 1
         step = AdamStep.of_group(settings, int(state["step"]))
-        kept = self.device_state.kept(master)
+        kept = self.device_state.check_partition(master)
         weight, *moments = kept.on_host if kept else [master.data, *(state[name].data for name in MOMENTS)]
         tensors, start = AdamTensors(weight, master.grad.data, *moments), time.perf_counter()
         # As the closure of a step with no weights, so that schedulers and profilers see a step.
@@ -124,7 +124,7 @@ class OffloadedUpdate:
     def _pin_moments(self, master: Any) -> bool:
         """Pins moments that were loaded from a checkpoint. Returns whether any has moved."""
         state, has_moved = self._adam.state.get(master), False
-        is_on_host = self.device_state.kept(master) is None
+        is_on_host = self.device_state.check_partition(master) is None
         may_pin = state and is_on_host and self._is_pinned and get_accelerator().is_pinned(master.data)
         for moment in map(state.get, MOMENTS) if may_pin else ():
             if pinned.is_worth_pinning(moment.nbytes) and not get_accelerator().is_pinned(moment):

@@ -343,6 +343,7 @@ class TestMemory(DistributedTest):
         [(1, "non_reentrant", ""), (2, "reentrant", ""), *((3, "non_reentrant", use) for use in USES)],
     )
     def test_no_length_goes_over_the_budget_unless_it_would_without_one(self, stage, kind, first):
+        deepspeed.zero.Init.param_id += 20_000  # as after many engines, which must not cost this one memory
         lengths = [128] * 5 + [132, 160, 160, 256, 256, 32, 400, 32]
         lean, _ = peaks_and_spared(stage, kind, None, lengths)
         budget = lean[9] + 3 * (lean[9] - lean[4]) // 5
@@ -351,8 +352,7 @@ class TestMemory(DistributedTest):
         def share_out(room, uses):  # whatever the timed step has shown
             return policy.share_out(room, {name: use._replace(saved=name == first) for name, use in uses.items()})
 
-        metadata_bytes = 1024  # its buffer grows with the weights' ids, which are higher in each engine of a process
-        caps = [max(budget, own + metadata_bytes) for own in lean]  # past which the allocator raises
+        caps = [max(budget, own) for own in lean]  # past which the allocator raises
         with mock.patch.object(mechanism("budget.spending"), "share_out", share_out):
             _, spared = peaks_and_spared(stage, kind, budget, lengths, caps)
         assert spared[4] == spared[5] == spared[10] == BLOCKS and 0 < spared[9] < BLOCKS and spared[11] == 0

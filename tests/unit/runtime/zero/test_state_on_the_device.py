@@ -12,6 +12,7 @@ import pytest
 import torch
 from deepspeed import utils
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero import GatheredParameters
 from harness import DistributedTest
 from harness.models import WIDTH
 from harness.offload import (
@@ -28,6 +29,7 @@ from harness.offload import (
 )
 from harness.subject import mechanism
 from harness.training import batches, forward_backward
+from torch.utils._python_dispatch import _disable_current_modes
 
 FILLED = 5  # steps, after which the state is on the device
 
@@ -161,7 +163,8 @@ class TestSameBits(DistributedTest):
     def test_a_read_that_we_cannot_see_raises(self):
         with with_a_device():
             engine = fill(build(with_a_budget("zero2")))
-            with pytest.raises(RuntimeError):  # without CUDA, a process has one text for all unreadable tensors
+            # We would see the simulator's look. Without CUDA, all unreadable tensors of a process have one text.
+            with _disable_current_modes(), pytest.raises(RuntimeError):
                 torch.as_tensor(moments_of(engine)["exp_avg"], dtype=torch.float64)
             assert torch.as_tensor(moments_of(engine)["exp_avg"].detach(), dtype=torch.float64).any()
             del engine
@@ -189,13 +192,52 @@ def peaks_and_held(path, budget, lengths, capacity=math.inf):
 class TestMemory(DistributedTest):
     device, timeout = "cpu", 400
 
-    @pytest.mark.parametrize("last", [160, -400], ids=["training", "evaluation"])
+    @pytest.mark.parametrize(
+        "later", [[72, 160, 64, 160], [-400, 64, -400], [-4, 160, 160, 160]], ids=["training", "evaluation", "both"]
+    )
     @pytest.mark.parametrize("path", ["zero2", "zero3"])
-    def test_a_larger_batch_finds_room_under_a_cap_on_the_allocator(self, path, last):
-        lengths = [64] * 7 + [72, last, 64, last]
+    def test_a_larger_batch_finds_room_under_a_cap_on_the_allocator(self, path, later):
+        lengths = [64] * 7 + later
         lean, _ = peaks_and_held(path, 0, lengths)
         peaks, held = peaks_and_held(path, budget := max(lean) + 20_000, lengths, capacity=budget)
         assert max(peaks) <= budget and held[6] > 30_000 > held[-1]
+
+    def test_a_gather_of_the_scripts_finds_room(self):
+        with with_a_device():
+            state = device_state(engine := fill(build(with_a_budget("zero3"))))
+            engine._spending.budget.nbytes = get_accelerator().memory_allocated() + 10_000
+            with GatheredParameters([weight_of(engine)]):
+                assert state.held_bytes() > 0
+            with GatheredParameters(list(engine.module.parameters())):
+                assert state.held_bytes() == 0
+            del engine, state
+
+    def test_a_larger_batch_of_another_engine_finds_room(self):
+        with with_a_device():
+            actor, critic = (build(with_a_budget("zero2")) for _ in range(2))
+            for _ in range(FILLED + 2):
+                step(actor), step(critic)
+            assert device_state(actor).held_bytes() > 0
+            step(critic, 64)
+            assert device_state(actor).held_bytes() == 0
+            del actor, critic
+
+    def test_a_device_without_the_memory_is_not_filled_again(self):
+        kept = mechanism("offload.device_state").KeptPartition
+        with with_a_device(), mock.patch.object(kept, "_host_rows", side_effect=torch.OutOfMemoryError) as upload:
+            engine = build(with_a_budget("zero2"))
+            for _ in range(FILLED + 3):
+                step(engine)
+            assert upload.call_count == 1 and moments_of(engine)["exp_avg"].any()
+            upload.side_effect = None  # which has kept its traceback
+            del engine
+
+    def test_the_state_stays_when_nothing_is_spare_under_the_peak(self):
+        with with_a_device():
+            engine = fill(build(with_a_budget("zero2")))
+            with mock.patch.object(mechanism("offload.pieces"), "allocated_bytes", lambda: (0, 0)):
+                fill(engine)
+            del engine
 
     @pytest.mark.parametrize("how", ["empty_partition_cache", "offload_states", "destroy"])
     def test_the_state_is_handed_back(self, how):
