@@ -8,7 +8,7 @@ import pytest
 import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from harness import DistributedTest
-from harness.models import WIDTH
+from harness.models import WIDTH, Stack
 from harness.scenarios import change_the_order, fused, lora
 from harness.subject import mechanism
 from harness.training import assert_same, batches, engine_for, forward_backward, make_config, on_stock, train
@@ -193,6 +193,25 @@ class TestZero12(DistributedTest):
         with mock.patch.multiple(mechanism("zero12.setup"), _BUCKET_BYTES=WEIGHT_BYTES):
             ours, stocks = peak(config, "late"), peak(on_stock(config), "early")  # where stock needs least
         assert ours <= stocks + 2000, (ours, stocks)  # the metadata all-reduces keep two small buffers
+
+    @pytest.mark.parametrize("accumulation", [1, 2])
+    def test_the_buckets_in_flight_leave_room_for_a_large_last_gradient(self, accumulation):
+        """As in a language model, the loss sets the peak, and the embedding's gradient comes last."""
+
+        class LanguageModel(Stack):
+            def __init__(self):
+                super().__init__(**wide(24))
+                self.embedding = torch.nn.Embedding(8 * HIDDEN, WIDTH)
+
+            def forward(self, tokens):
+                return super().forward(self.embedding(tokens)).expand(12 * WIDTH * HIDDEN).sin().mean()
+
+        config = make_config(2, {"reduce_bucket_size": WIDTH * HIDDEN}, gradient_accumulation_steps=accumulation)
+        with simulate("late") as device, engine_for(config, LanguageModel) as engine:
+            for _ in range(3 * accumulation):
+                forward_backward(engine, torch.zeros(4, dtype=torch.int64))
+                engine.step()
+            assert device.memory.peak_bytes <= device.memory.allocated_peak_bytes
 
     def test_peak_is_at_most_the_budget_above_stock(self):
         budget = 4 * WEIGHT_BYTES

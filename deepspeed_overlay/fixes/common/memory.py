@@ -47,8 +47,8 @@ class Headroom:
     since the job may rise as much again before the next one.
     """
 
-    def __init__(self) -> None:
-        self._largest_rise = 0
+    def __init__(self, known_rise: int = 0) -> None:
+        self._largest_rise = known_rise
         self._allocated: int | None = None
 
     def measure(self, under: int | None = None, about_to_free: int = 0) -> int:

@@ -29,7 +29,7 @@ _STEPS_TO_RECOVER = 8  # without a flush, for each doubling of the budget
 class ReduceBudget:
     """The ``reduce_budget`` of one optimizer, and the queue of buckets that it bounds."""
 
-    def __init__(self, nbytes: int, stock_bytes: int | None = None) -> None:
+    def __init__(self, nbytes: int, stock_bytes: int | None = None, largest_gradient_bytes: int = 0) -> None:
         """A budget with no ``stock_bytes`` is the user's, and stands.
 
         An automatic budget must not raise the peak above stock's. Stock holds ``stock_bytes`` of buckets all through
@@ -38,7 +38,7 @@ class ReduceBudget:
         self.nbytes = self._full_bytes = nbytes
         self.stock_bytes = stock_bytes
         self.queue = InFlightQueue()
-        self._headroom = Headroom()
+        self._headroom = Headroom(2 * largest_gradient_bytes)  # it is beside its copy between two measurements
         self._calm_steps = 0
         self._flushes_before_step: int | None = None
 

@@ -124,7 +124,8 @@ def _make_budget(engine: Any, optimizer: Any, by_node: ByNode | None) -> ReduceB
         return ReduceBudget(nbytes)
     share = get_accelerator().total_memory(get_accelerator().current_device()) // _DEVICE_SHARE
     stock_bytes = (2 if optimizer.overlap_comm else 1) * _stock_bucket_bytes(optimizer)
-    return ReduceBudget(share, stock_bytes - _waiting_bytes(optimizer, by_node))
+    largest_gradient_bytes = max(param.nbytes for group in optimizer.bit16_groups for param in group)
+    return ReduceBudget(share, stock_bytes - _waiting_bytes(optimizer, by_node), largest_gradient_bytes)
 
 
 def _make_deferred_reductions(engine: Any, optimizer: Any, budget: ReduceBudget) -> DeferredReductions | None:

@@ -7,6 +7,7 @@ import torch
 from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
+from ...fixes.common import upstream_state
 from ...fixes.offload.gradients import without_gradient
 from ...fixes.offload.update import with_offloaded_update
 from ...fixes.repairs import leaf_gradients
@@ -144,6 +145,25 @@ def copy_to_the_weights(stock: Stock, self: Any, sub_group: int) -> None:
         stock(self, sub_group)
     else:
         self._unflatten_partitioned_parameters(sub_group)
+
+
+@OFFLOAD.around(Stage3, "partition_grads")
+def without_fetching_back(stock: Stock, self: Any, params: Any, parts: Any) -> Any:
+    """It sends a step's first gradient to the host, and fetches it back. It is given the gradient as its buffer."""
+    begun = upstream_state.ids_with_gradients(self)
+    if self.offloaded_update is None or self.reducer is None or begun is None:
+        return stock(self, params, parts)
+    buffers = getattr(self, upstream_state.GRADIENT_PARTITIONS)
+    new = ((param.ds_id, part) for param, part in zip(params, parts, strict=True) if param.ds_id not in begun)
+    firsts = {ds_id: part.to(buffers[ds_id].dtype) for ds_id, part in new}
+    on_host = {ds_id: buffers[ds_id] for ds_id in firsts}
+    for ds_id, part in firsts.items():
+        on_host[ds_id][: len(part)].copy_(part, non_blocking=True)
+    buffers.update(firsts)
+    try:
+        return stock(self, params, parts)
+    finally:
+        buffers.update(on_host)
 
 
 @OFFLOAD.around(Stage3, "partition_grads")

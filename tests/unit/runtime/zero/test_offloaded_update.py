@@ -123,6 +123,21 @@ class TestOffloadedUpdate(DistributedTest):
 
         as_on_stock(config_for("zero2"), job)
 
+    def test_a_zero3_gradient_is_not_fetched_back_from_the_host(self):
+        with small_pieces():
+            run(engine := build(config_for("zero3", {**CLIPPED, "gradient_accumulation_steps": 1})), 1)
+            host = {master.grad.untyped_storage().data_ptr() for master in engine.basic_optimizer.state}
+            fetched, to = [], torch.Tensor.to
+
+            def noting(tensor, *args, **kwargs):
+                fetched.append(kwargs.get("non_blocking") and tensor.untyped_storage().data_ptr() in host)
+                return to(tensor, *args, **kwargs)
+
+            with mock.patch.object(torch.Tensor, "to", noting):
+                engine.backward(engine(batches(1, torch.bfloat16)[0]))
+            del engine
+        assert fetched and not any(fetched)
+
     def test_without_pinned_memory(self):
         config = config_for("zero2", offload={"device": "cpu", "pin_memory": False})
         as_on_stock(config, lambda make: run(make(), 2), device_helps=False)
