@@ -31,6 +31,7 @@ _VARIANTS = """
 """
 _OFFLOAD = "tests/unit/runtime/zero/test_offloaded_update.py::TestOffloadedUpdate"
 _BUDGET = "tests/unit/runtime/zero/test_kept_activations.py::TestSameBits"
+_STATE = "tests/unit/runtime/zero/test_state_on_the_device.py::TestSameBits"
 _OFFLOAD_TESTS = ("parity[", "resume[", "jobs[unused-", "scripts[sets_a_gradient-")
 TESTS = [
     _STOCK,
@@ -38,6 +39,8 @@ TESTS = [
     "tests/simulated/test_fences.py",
     "tests/unit/runtime/zero/test_changed_weights.py::TestChangedWeights::test_stocks_bits[stage2]",
     *(f"{_BUDGET}::test_each_kind_of_checkpointing[{stage}-non_reentrant]" for stage in (2, 3)),
+    *(f"{_STATE}::test_state_stays_on_the_device[zero{stage}-clipped]" for stage in (2, 3)),
+    f"{_STATE}::test_resume[zero2]",
     *(f"{_OFFLOAD}::test_offloaded_{name}zero{stage}]" for name in _OFFLOAD_TESTS for stage in (2, 3)),
     *(f"tests/simulated/test_races.py::TestVariants::test_no_race[{name}]" for name in _VARIANTS.split()),
     "tests/simulated/test_memory.py::TestZero3::test_ten_times_the_layers_gather_no_more[plain]",
@@ -50,7 +53,7 @@ TESTS = [
 # Column -> a pattern for the module and name of its tests
 COLUMNS = {
     **{f"ZeRO-{stage}": rf"(test_parity|test_changed_weights).*stage{stage}" for stage in (1, 2, 3)},
-    "Offload": r"test_offloaded_update\.",
+    "Offload": r"test_(offloaded_update|state_on_the_device)\.",
     "Repairs": r"test_repairs\.|without_the_repair",
     "Checkpoints": "test_checkpoint",
     "Races": r"test_(fences|races)\.",
