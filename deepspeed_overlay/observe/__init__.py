@@ -6,3 +6,4 @@ TRIAL_STEPS_VARIABLE = "DS_OVERLAY_TRIAL_STEPS"
 TRIAL_WARM_UP_VARIABLE = "DS_OVERLAY_TRIAL_WARM_UP"  # how many of those steps aren't timed
 
 WARM_UP_STEPS = 3  # ZeRO-3 records its trace in the second micro-batch, and first follows it in the third
+RECOMPUTATION_LABEL = "zero_overlay::recompute"

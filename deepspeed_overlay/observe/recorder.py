@@ -24,7 +24,9 @@ from ..compat.obstacles import carries_no_reduction_over
 from ..fixes.common.engine_log import announce
 from ..fixes.common.memory import device_bytes, peak_bytes
 from ..fixes.common.settings import BLOCK, switched_off
+from ..fixes.offload.device_state import BYTES_PER_WEIGHT
 from . import RECORD_VARIABLE, WARM_UP_STEPS
+from .recomputation import Recomputations
 from .steps import Observer, wrap
 
 _FIRST_TRACED = WARM_UP_STEPS + 2  # the step between lets the profiler warm up, and the ranks fall in step again
@@ -41,6 +43,7 @@ class Recorder(Observer):
         self._stem = ""  # of this rank's files, once it has begun
         self._records_memory = self._owns_history = False
         self._profile: Any = None
+        self._recomputations: Recomputations | None = None
         self._steps = self._peak = 0
         self._is_starting = self._script_profiles = self._has_ended = False
         atexit.register(self._at_exit, os.getpid())
@@ -79,9 +82,11 @@ class Recorder(Observer):
         with self._or_say("the trace"):
             if number == _FIRST_TRACED - 2:
                 self._prepare_trace()
+                self._recomputations = Recomputations(engine)
             elif number == _FIRST_TRACED - 1 and self._profile is not None:
                 self._profile.step()
-                self._profile.add_metadata_json(BLOCK, json.dumps(facts_of(engine, self._peak)))
+                recomputed_bytes = self._recomputations.nbytes() if self._recomputations else 0
+                self._profile.add_metadata_json(BLOCK, json.dumps(facts_of(engine, self._peak, recomputed_bytes)))
             elif number == _LAST_TRACED:
                 self._end_trace()
 
@@ -131,6 +136,8 @@ class Recorder(Observer):
                         torch.cuda.memory._record_memory_history(None)
 
     def _end_trace(self) -> None:
+        if self._recomputations is not None:
+            self._recomputations.close()
         profile, self._profile = self._profile, None
         if profile is not None:
             profile.stop()
@@ -171,7 +178,7 @@ class Recorder(Observer):
                 print(f"{BLOCK}: {self._stem} goes without {what}: {error}", file=sys.stderr, flush=True)
 
 
-def facts_of(engine: Any, peak: int) -> dict[str, int]:
+def facts_of(engine: Any, peak: int, recomputed_bytes: int = 0) -> dict[str, int]:
     """What the report's forecast needs, and no trace shows."""
     sizes = [(getattr(p, "ds_numel", p.numel()) * p.element_size(), p.requires_grad) for p in engine.parameters()]
     return {
@@ -182,7 +189,18 @@ def facts_of(engine: Any, peak: int) -> dict[str, int]:
         "peak_bytes": peak,
         "device_bytes": device_bytes(),
         "each_backward_waits": int(carries_no_reduction_over(engine)),
+        "recomputed_bytes": recomputed_bytes,
+        "offloaded_state_bytes": _offloaded_state_bytes(engine),
     }
+
+
+def _offloaded_state_bytes(engine: Any) -> int:
+    """This rank's fp32 master weights and moments, if a budget could keep them on the device."""
+    offload, adam = engine.zero_offload_optimizer(), getattr(engine.optimizer, "optimizer", None)
+    if not (engine.zero_cpu_offload() and offload.pin_memory and type(adam).__name__ == "DeepSpeedCPUAdam"):
+        return 0
+    trained = (getattr(p, "ds_numel", p.numel()) for p in engine.parameters() if p.requires_grad)
+    return int(BYTES_PER_WEIGHT * sum(trained) // engine.seq_dp_world_size)
 
 
 def _export(profile: Any, path: Path) -> None:

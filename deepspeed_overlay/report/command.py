@@ -36,7 +36,9 @@ def report(
     times = {name: run.summary for name, run in timelines.items()}
     for summary in times.values() if budget else ():
         if "with_budget" not in (summary["forecast"] or {}):
-            summary["notes"].append("--memory-budget needs traces of ZeRO-3 that DS_OVERLAY_RECORD has written.")
+            summary["notes"].append(
+                "--memory-budget needs traces from DS_OVERLAY_RECORD, of a job that has something to keep."
+            )
     peaks = {name: run.summary for name, run in memories.items()}
     if as_json:
         print(json.dumps({name: {"time": times.get(name), "memory": peaks.get(name)} for name in found}, indent=1))

@@ -57,7 +57,7 @@ def memory_unit(peak_bytes: float) -> tuple[str, float]:
 
 def _findings(summary: Mapping[str, Any]) -> Iterator[str]:
     late, forecast = summary["late_rank"], summary["forecast"]
-    gains = forecast and forecast["reachable_ms"] < (1 - _WORTHWHILE) * forecast["ms"]
+    gains = forecast and (forecast["reachable_ms"] or forecast["ms"]) < (1 - _WORTHWHILE) * forecast["ms"]
     if late and late["always"]:
         verdict = "The fixes can't remove that part." if gains else "The fixes won't help with that."
         yield (
@@ -71,12 +71,14 @@ def _findings(summary: Mapping[str, Any]) -> Iterator[str]:
         if gains:
             change = f"from {now:,.0f} to {then:,.0f} ms ({now / then:.2f}x)"
             yield f"Forecast: with the fixes and overlap_comm, a {per} could go {change}."
+        elif then is None:
+            yield f"Forecast: a {per} takes {now:,.0f} ms."
         else:
             yield f"Forecast: a {per} takes {now:,.0f} ms, and the fixes would gain under {_WORTHWHILE:.0%} on that."
         if budget := forecast.get("with_budget"):
             size, ms = budget["bytes"] / 1e9, budget["ms"]
             gain = f"{ms:,.0f} ms ({now / ms:.2f}x)"
-            yield f"With a memory_budget of {size:.3g} GB it could take {gain}, by keeping weights."
+            yield f"With a memory_budget of {size:.3g} GB it could take {gain}."
 
 
 def _remarks(by_column: Mapping[str, list[str]]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from array import array
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+from ..observe import RECOMPUTATION_LABEL
 from .timestamps import number
 
 _AUTOGRAD_NODE = "autograd::engine::evaluate_function: "
@@ -52,7 +53,8 @@ class Collector:
         self.messages: dict[int, Message] = {}
         self.launches: dict[Any, array[float]] = defaultdict(lambda: array("d"))  # by thread: correlation, time
         self.nodes: dict[tuple[Any, Caller], array[float]] = defaultdict(lambda: array("d"))  # start, duration
-        self.updates = array("d")
+        self.updates, self.update_lengths = array("d"), array("d")
+        self.recomputations = array("d")  # start, duration
         self.profiler_end = -math.inf
         self.events = 0
         self.has_fixes = False
@@ -75,6 +77,9 @@ class Collector:
             self._add_operation(event, name, Work.COMPUTE if category == "kernel" else Work.COPY)
         elif category == "user_annotation" and name.startswith("Optimizer.step#"):
             self.updates.append(number(event.get("ts")))
+            self.update_lengths.append(number(event.get("dur")))
+        elif category == "user_annotation" and name == RECOMPUTATION_LABEL:
+            self.recomputations.extend((number(event.get("ts")), number(event.get("dur"))))
         elif category == "user_annotation" and name in _LABELS_OF_FIXES:
             self.has_fixes = True
         elif category == "trace":

@@ -30,6 +30,8 @@ class Facts(NamedTuple):
     peak_bytes: int
     device_bytes: int
     each_backward_waits: int = 0  # for its ZeRO-1/2 reductions, even with the fix
+    recomputed_bytes: int = 0  # of the activations that checkpointing recomputes in a micro-batch
+    offloaded_state_bytes: int = 0  # that a budget could keep on the device
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Trace:
     work: Array
     caller: Array
     updates_before: Array  # how many optimizer updates had begun at its launch
+    is_recomputation: Array
+    update_ms: float  # that the host has spent in the optimizer's own step
     # For pairing with other ranks: row -> its group and what it does. A skipped one has a negative number for a row.
     collectives: dict[int, tuple[str, str]]
     skipped: dict[str, int]  # how many events of each kind had unusable times
@@ -114,6 +118,8 @@ def _assemble(path: Path, collector: Collector, outline: Outline) -> Trace:
     own, order, numbers = rows[kept], order[kept], np.where(kept, kept.cumsum() - 1, -(~kept).cumsum())
     origin = starts[own].min()
     start = (starts[own] - origin) / 1000
+    labels = np.frombuffer(collector.recomputations).reshape(-1, 2)
+    begins, durations = labels[np.isfinite(labels).all(axis=1)].T
     return Trace(
         path,
         rank=_whole_number(outline.value(_RANK)),
@@ -126,6 +132,8 @@ def _assemble(path: Path, collector: Collector, outline: Outline) -> Trace:
         work=work[own].astype(np.int8),
         caller=caller[order],
         updates_before=np.searchsorted(host.updates, launched[order]),
+        is_recomputation=Intervals.union(begins, begins + durations).contains(launched[order]),
+        update_ms=sum(length for length in collector.update_lengths if length > 0) / 1000,
         collectives={
             row: collector.collectives[old]
             for row, old in zip(numbers[shared].tolist(), rows[shared].tolist(), strict=True)

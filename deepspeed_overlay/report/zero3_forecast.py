@@ -27,7 +27,10 @@ class _Phase(Enum):
     UPDATE = auto()
 
 
-def elapsed_with_the_fix(trace: Trace, passes: Sequence[Pass], transfers: Array, gathers_saved: float = 0) -> float:
+def elapsed_with_the_fix(
+    trace: Trace, passes: Sequence[Pass], transfers: Array, gathers_saved: float = 0, recomputation_saved: float = 0
+) -> float:
+    """The last two are shares."""
     link, gathers = np.where(trace.is_collective, transfers, 0), trace.work == Work.GATHER
     # Kernels on the side streams take the device from the model's.
     computes = (computing_rows(trace) & ~trace.is_collective) | (trace.work == Work.COMPUTE)
@@ -45,7 +48,8 @@ def elapsed_with_the_fix(trace: Trace, passes: Sequence[Pass], transfers: Array,
         gathered = link[sent[gathers[sent]]].sum()
         share = (1 - gathers_saved) * (most_gathered / gathered if gathered > most_gathered > 0 else 1)
         times = link[sent] * np.where(gathers[sent], share, 1)
-        device = _side_by_side(working.length, times, trace.work[sent])
+        spared = recomputation_saved * trace.busy(rows[(computes & trace.is_recomputation)[rows]]).length
+        device = _side_by_side(working.length - spared, times, trace.work[sent])
         elapsed += max(device, 0 if trace.has_fixes else _HOST_SHARE * host)
     return float(elapsed)
 
@@ -57,9 +61,8 @@ def _side_by_side(compute: float, transfers: Array, work: Array) -> float:
     return float(max(compute + alone, transfers.sum() + compute / len(transfers)))
 
 
-def share_of_gathers_saved(facts: Facts, budget_bytes: float) -> float:
+def share_of_gathers_saved(facts: Facts, room: float) -> float:
     """A kept weight that is frozen needs no gather, and is kept first. One that trains needs one in each step."""
-    room = max(0, budget_bytes - facts.peak_bytes)
     frozen = min(room, facts.frozen_bytes)
     trained = min(room - frozen, facts.trained_bytes)
     return (frozen + trained * (1 - 1 / (2 * facts.accumulation))) / (facts.frozen_bytes + facts.trained_bytes)

@@ -21,6 +21,10 @@ class Timeline:
     def backward(self, start, end):
         return self._launch("gemm", start, end, COMPUTE_STREAM, "MmBackward0")
 
+    def recompute(self, start, end):
+        self._host("user_annotation", "zero_overlay::recompute", AUTOGRAD_THREAD, self.launches + 0.95)
+        return self.backward(start, end)
+
     def reduce(self, start, end, stream=SIDE_STREAM, name="allreduce", megabytes=2):
         return self._collective(name, megabytes * 2**19, start, end, stream, "torch::autograd::AccumulateGrad")
 
@@ -42,8 +46,9 @@ class Timeline:
     def send(self, start, end):
         return self._collective("send", 10**6, start, end, SIDE_STREAM, None)
 
-    def update(self, start, end):
+    def update(self, start, end, host_ms=0.0003):
         self._host("user_annotation", "Optimizer.step#AdamW.step", MAIN_THREAD, self.launches + 0.5)
+        self.events[-1]["dur"] = 1000 * host_ms
         return self._launch("adam", start, end, COMPUTE_STREAM)
 
     def write(self, path):

@@ -95,6 +95,41 @@ def test_a_budget_saves_gathers(forecast, facts, options, nbytes, ms):
     assert forecast(zero3(30, **facts), *options)["with_budget"] == pytest.approx({"bytes": nbytes, "ms": ms})
 
 
+def checkpointed(reduction=None, host_ms=0.0003, **facts):
+    """Recomputing takes 30 of its 130 ms, and its activations 20 GB."""
+    timeline = Timeline().forward(0, 30).recompute(30, 60).backward(60, 120)
+    if reduction:
+        timeline.reduce(120 - reduction, 120).label("zero_overlay::wait_for_reductions")
+    facts = {**FACTS, "stage": 2, "device_bytes": 80e9, "recomputed_bytes": 20e9, **facts}
+    timeline.header["zero_overlay"] = facts
+    return timeline.update(120 + int(host_ms), 130 + int(host_ms), host_ms)
+
+
+@pytest.mark.parametrize(
+    ("reduction", "budget", "ms"), [(None, "30GB", 100), (None, "20GB", 115), (5, "30GB", 100), (110, "30GB", 110)]
+)
+def test_a_budget_saves_recomputation_until_the_link_sets_the_time(forecast, reduction, budget, ms):
+    result = forecast(checkpointed(reduction), "--memory-budget", budget)
+    assert (result["ms"], result["reachable_ms"], result["with_budget"]["ms"]) == pytest.approx((130, None, ms))
+
+
+@pytest.mark.parametrize(("update", "saved"), [(200, 150), (20, 30)])
+def test_the_room_goes_to_optimizer_state_if_that_saves_more(forecast, update, saved):
+    result = forecast(checkpointed(host_ms=update, offloaded_state_bytes=20e9), "--memory-budget", "30GB")
+    assert result["with_budget"]["ms"] == pytest.approx(130 + update - saved)
+
+
+def test_a_budget_saves_zero3s_recomputation(forecast):
+    timeline = Timeline(0, 8).gather(0, 2, node=None).forward(2, 32).recompute(32, 62).gather(32, 34).backward(62, 122)
+    timeline.header["zero_overlay"] = {**FACTS, "device_bytes": 80e9, "recomputed_bytes": 20e9}
+    assert forecast(timeline.update(122, 127), "--memory-budget", "30GB")["with_budget"]["ms"] == pytest.approx(99)
+
+
+def test_one_gpu_is_told_only_of_the_budget(report, tmp_path):
+    text = report(checkpointed().write(tmp_path / "t.json"))
+    assert "a step takes 130 ms. With a memory_budget of 68 GB it could take 100 ms (1.30x)." in text
+
+
 def test_a_run_that_has_the_fix_keeps_its_idle_time(forecast):
     result = forecast(zero3(30, stage=3).label("zero_overlay::release_weight"))
     assert (result["reachable_ms"], result["with_budget"]["ms"]) == pytest.approx((381, 381 - (273 - 127)))

@@ -6,6 +6,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+SPARED_SHARE_OF_UPDATE = 0.75  # by its state being on the device: 2 of 14 bytes still cross, and the kernels still run
+
 
 class Use(NamedTuple):
     """Something to keep in memory. Any part of it saves that part of the time."""

@@ -8,7 +8,8 @@ from typing import Protocol
 
 from ..common.memory_budget import Spender
 from ..common.wait_clock import Cause, WaitClock
-from ..diagnostics.first_steps import RECOMPUTED_SHARE, SPARED_SHARE_OF_UPDATE
+from ..diagnostics.first_steps import RECOMPUTED_SHARE
+from .policy import SPARED_SHARE_OF_UPDATE
 
 
 class WeightCache(Protocol):

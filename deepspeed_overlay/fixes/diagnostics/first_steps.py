@@ -22,7 +22,6 @@ _STEPS_TO_SETTLE = 3  # by then ZeRO-3 has its plan, and has filled its memory b
 _STEPS_TO_RECORD = 7  # the ranks write their files at different speeds, and the step after that waits for the slowest
 _WORTHWHILE = 0.03  # of a step
 RECOMPUTED_SHARE = 0.25  # of compute: a recomputation is one forward, and a backward costs two
-SPARED_SHARE_OF_UPDATE = 0.75  # by its state being on the device: 2 of 14 bytes still cross, and the kernels still run
 
 _engines_by_group: dict[str, int] = {}
 

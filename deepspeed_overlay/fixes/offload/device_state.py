@@ -26,8 +26,8 @@ from ..common.engine_log import announce
 from ..guards.operations import name_of_operation
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+BYTES_PER_WEIGHT = 12  # the master weight and its two moments
 
-_BYTES_PER_WEIGHT = 12  # the master weight and its two moments
 _MOST_USES_IN_A_ROW = 3  # a script that uses the state after every step would pay more than the device saves
 _UNSEEN_READ = (
     "memory_budget keeps this optimizer state on the device, and it can't be sent back from inside this call. "
@@ -100,7 +100,7 @@ class DeviceState:
         """``views`` lists DeepSpeed's views of the state."""
         self.update_seconds = 0.0  # of all updates so far
         self._adam, self._views, self._chunk_numel = adam, views, chunk_numel
-        self._chunk_bytes = _BYTES_PER_WEIGHT * chunk_numel
+        self._chunk_bytes = BYTES_PER_WEIGHT * chunk_numel
         self._most_chunks: dict[Any, int] = {}  # by master partition
         self._kept: dict[Any, KeptPartition] = {}  # by master partition. An emptied one stays until the step ends.
         self._uses_in_a_row = self._most_held_bytes = 0
