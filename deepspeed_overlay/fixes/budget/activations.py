@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..common import torch_private
 from ..common.memory_budget import MemoryBudget, size_of_batch
+from .late_changes import BufferWatch, WeightSample, have_weights_changed
 from .products import Products
 from .saved_tensors import SavedTensors, ViewFinder
 from .trial import Trial, has_only_plain_tensors
@@ -66,6 +67,7 @@ class Activations:
         self._communicating: set[int] = set()  # the ids of blocks that have made collectives of their own
         self._kept: list[weakref.ref[SavedTensors | Products]] = []  # the oldest first
         self._for_recomputation: Any = WeakIdKeyDictionary()  # by the storage of a block's input, and then by block
+        self._weights_at_forward: weakref.WeakKeyDictionary[Any, WeightSample] = weakref.WeakKeyDictionary()
         self._may_keep = self._is_full = False  # in the latest forward
         self._forwards = self._releases = self._dispatch_modes = 0
         self._most_held_bytes = self.wanted_bytes = self._wanted_in_this_pass = 0
@@ -76,13 +78,18 @@ class Activations:
         self._forwards += torch.is_grad_enabled()
         self._may_keep = torch.is_grad_enabled() and self._forwards > 1 and not torch_private.compiler_in_use()
         if not self._may_keep:
-            self._drop_down_to(self._room())
+            self._make_room()
             return
         self._dispatch_modes = torch_private.count_dispatch_modes()
         self._is_full = False
         self.blocks_kept = self.blocks_run = self.bytes_kept = self._wanted_in_this_pass = 0
         for block in self._blocks:
             wrap(block, self)
+
+    def begin_backward(self) -> None:
+        """A recomputation would use the weights as they are now, and the script may have edited them since forward."""
+        if have_weights_changed(list(self._weights_at_forward.values())):
+            self._drop_down_to(0)
 
     def release(self) -> None:
         """Drops everything, and leaves the blocks as they were."""
@@ -111,8 +118,8 @@ class Activations:
         is_left_alone = torch_private.count_dispatch_modes() != self._dispatch_modes or torch_private.compiler_in_use()
         if is_repeated or is_left_alone or not (self._may_keep and may_be_checkpointed):
             return contextlib.nullcontext()
-        self._budget.expect_also(size_of_batch([("the input of a block", inputs[0])]))
-        self._drop_down_to(self._room())
+        self._budget.expect_also(size_of_batch(inputs[0], ("the input of a block",)))
+        self._make_room()
         may_skip = torch_private.is_checkpointing() and id(block) not in self._communicating
         find_view = self._view_finder_of(block) if may_skip else None
         record = self._records.setdefault(_Case(id(block), block.training, find_view is not None), _Record())
@@ -126,11 +133,12 @@ class Activations:
         self.wanted_bytes = max(self.wanted_bytes, self._wanted_in_this_pass)
         if not record.may_keep or self._is_full or not self._room():
             return contextlib.nullcontext()
+        params = list(block.parameters())
         if find_view is None:
             by_block[id(block)] = record, (products := Products())
-            return self._keeping(block, record, products)
-        uncounted = [tensor.untyped_storage().data_ptr() for tensor in (*inputs, *block.parameters())]
-        return self._keeping(block, record, SavedTensors(find_view, uncounted))
+            return self._keeping(block, params, record, products)
+        uncounted = [tensor.untyped_storage().data_ptr() for tensor in (*inputs, *params)]
+        return self._keeping(block, params, record, SavedTensors(find_view, uncounted))
 
     @contextlib.contextmanager
     def _trying(self, record: _Record, trial: Trial, keeps_saved_tensors: bool) -> Iterator[None]:
@@ -139,15 +147,17 @@ class Activations:
         record.most_bytes = trial.forward.nbytes * (_SAVED_BYTES_PER_PRODUCT_BYTE if keeps_saved_tensors else 1)
 
     @contextlib.contextmanager
-    def _keeping(self, block: Any, record: _Record, kept: SavedTensors | Products) -> Iterator[None]:
+    def _keeping(
+        self, block: Any, params: list[Any], record: _Record, kept: SavedTensors | Products
+    ) -> Iterator[None]:
         """While it runs, a block holds no more than its recomputation would. So it is weighed only afterwards."""
-        collectives, buffers = torch_private.count_collectives(), _versions_of_buffers(block)
+        collectives, buffers = torch_private.count_collectives(), BufferWatch(block)
         is_worth_keeping = False
         try:
             with kept.recording():
                 yield
             record.most_bytes = max(record.most_bytes, kept.nbytes)
-            record.may_keep = _versions_of_buffers(block) == buffers
+            record.may_keep = not buffers.have_changed()
             if isinstance(kept, SavedTensors) and torch_private.count_collectives() != collectives:
                 self._communicating.add(id(block))
             elif record.may_keep:
@@ -158,6 +168,7 @@ class Activations:
                 kept.drop()
         if is_worth_keeping:
             self._kept = [*(reference for reference in self._kept if reference()), weakref.ref(kept)]
+            self._weights_at_forward[kept] = WeightSample(params)
             self._most_held_bytes = max(self._most_held_bytes, held)
             self.blocks_kept, self.bytes_kept = self.blocks_kept + 1, self.bytes_kept + kept.nbytes
 
@@ -175,13 +186,18 @@ class Activations:
                 record.may_keep = replay.has_passed and record.may_keep is not False
 
     def _room(self) -> int:
+        if self._may_keep and self._budget.is_in_a_larger_pass:
+            return 0
         return max(0, self._budget.room() - self._budget.bytes_for_weights - self._budget.bytes_for_optimizer_state)
+
+    def _make_room(self) -> None:
+        """What was kept before a larger pass is no part of its peak."""
+        if (room := self._room()) < self.held_bytes():
+            self._drop_down_to(room)
+            self._budget.forget_peak()
 
     def _drop_down_to(self, nbytes: int) -> None:
         while self._kept and self.held_bytes() > nbytes:
             if (kept := self._kept.pop()()) is not None:
                 kept.drop()
-
-
-def _versions_of_buffers(block: Any) -> list[tuple[int, int]]:
-    return [(id(buffer), torch_private.version_of(buffer)) for buffer in block.buffers() if not buffer.is_inference()]
+                self._weights_at_forward.pop(kept, None)

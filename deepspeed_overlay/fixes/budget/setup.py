@@ -44,9 +44,8 @@ def set_up_budget(engine: Any, optimizer: Any) -> None:
     # Stock's gathers would have to record their order anew whenever a recomputation came or went.
     if forward_communicates(engine) or (coordinator is not None and not hooks):
         view_finder_of = _always_recomputing
-    activations = Activations(blocks := blocks_of(engine.module), budget, view_finder_of)
-    first_of_the_largest = max(blocks, key=_count_weights, default=engine.module)
-    engine._spending = Spending(budget, activations, cache, state, first_of_the_largest)
+    activations = Activations(blocks_of(engine.module), budget, view_finder_of)
+    engine._spending = Spending(engine.module, budget, activations, cache, state)
     add_gauge(engine, engine._spending.gigabytes_held)
     _advise_a_budget(engine, state, lambda: activations.blocks_kept < activations.blocks_run)
 
@@ -57,10 +56,6 @@ def _advise_a_budget(engine: Any, state: OptimizerState | None, recomputes: Call
 
     if not engine.pipeline_parallelism:
         add_remedy(engine, larger_budget(engine, None, would_help))
-
-
-def _count_weights(block: Any) -> int:
-    return sum(getattr(param, "ds_numel", param.numel()) for param in block.parameters())
 
 
 def _is_checkpointed(module: Any) -> bool:
@@ -85,7 +80,7 @@ def begin_budgeted_forward(engine: Any, args: Any, kwargs: Any) -> None:
 
 def begin_budgeted_backward(engine: Any) -> None:
     if (spending := vars(engine).get("_spending")) is not None:
-        spending.budget.begin_backward()
+        spending.begin_backward()
 
 
 def end_budgeted_step(engine: Any) -> None:

@@ -4,24 +4,22 @@
 """Follows one engine's steps, and shares its spare memory among activations, gathered weights and optimizer state.
 
 Note [Memory between steps]
-    Optimizer state stays on the device between steps. A script evaluates or generates then, often by calling the model
-    and not the engine, and in memory that we haven't measured. So a hook on one block hands the state back before such
-    a pass. In the other intervals between steps the state stays, and their peak is measured as part of the job's.
+    Optimizer state and frozen weights stay on the device between steps. A script evaluates or generates then, often by
+    calling the model and not the engine. Hooks tell of such a pass. The weights then get the room that a pass of its
+    size leaves, and the state is handed back. In the other intervals between steps the state stays, and their peak is
+    measured as part of the job's.
 """
 
-import functools
-import itertools
-import weakref
-from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from ..common import torch_private
+from ..common.blocks import first_blocks_of
 from ..common.engine_log import report
 from ..common.memory_budget import MemoryBudget, size_of_batch
 from .activations import Activations
+from .call_watch import CallWatch
 from .policy import Use, share_out
 from .savings import OptimizerState, Savings, WeightCache
 
@@ -34,38 +32,39 @@ class Spending:
 
     def __init__(
         self,
+        model: torch.nn.Module,
         budget: MemoryBudget,
         activations: Activations,
         cache: WeightCache | None,
         state: OptimizerState | None,
-        watched_block: torch.nn.Module,
     ) -> None:
-        """See Note [Memory between steps] for ``watched_block``."""
         self.budget, self.activations, self._cache, self._state = budget, activations, cache, state
+        self._model, self._params = model, list(model.parameters())
         self._savings = Savings(cache, state)
-        self._watched_block = watched_block
-        self._watch: RemovableHandle | None = None  # that hook, for as long as the state may be on the device
         self._steps = 0
-        self._is_in_a_step = self._has_logged = False
+        self._is_in_a_step = self._has_logged = self._engine_calls_the_model = False
+        # See Note [Memory between steps]. The blocks are watched for as long as the state may be on the device.
+        self._model_watch = None if cache is None else CallWatch([model], self._before_model)
+        self._block_watch: CallWatch | None = None
         if state is not None:
             budget.spenders.add(state)
-            budget.drop_optimizer_state = functools.partial(self._shrink_state, 0)
+            budget.drop_optimizer_state = self._release_state
 
     @torch.compiler.disable
     def begin_forward(self, args: Any, kwargs: Any) -> None:
         if torch_private.in_backward():
             return
-        if self._is_in_a_step or self._watch is not None:  # Note [Memory between steps]
-            self.budget.measure()
-        if self._cache is None:
-            self.budget.begin_pass()
-        self.budget.expect(size_of_batch(_tensors_in((args, kwargs), ())))
+        self._engine_calls_the_model = True
+        self._expect(args, kwargs)
         if torch.is_grad_enabled() and not self._is_in_a_step:
             self._is_in_a_step = True
             if self._steps + 1 == _STEP_TO_TIME and (self._cache or self._state):
                 self._savings.start()
         self.activations.begin_forward()
-        self._share_out()
+
+    def begin_backward(self) -> None:
+        self.budget.begin_backward()
+        self.activations.begin_backward()
 
     @torch.compiler.disable
     def end_step(self, engine: Any) -> None:
@@ -84,12 +83,8 @@ class Spending:
     def release(self) -> None:
         """Call where the script asks for memory back. What it then takes until the next step doesn't count."""
         self.activations.release()
-        if self._state is not None:
-            self._state.release()
-            self._shrink_state(0)
-        if self._watch is not None:
-            self._watch.remove()
-            self._watch = None
+        self._release_state()
+        self._block_watch = None
 
     def gigabytes_held(self) -> dict[str, float]:
         """In the latest micro-batch."""
@@ -112,6 +107,15 @@ class Spending:
         spent = " and ".join(f"{nbytes / 1e9:.3g} GB on {use}" for use, nbytes in uses.items() if nbytes)
         return f"{start}, and spends {spent or 'nothing, since it has found nothing to keep that fits'}"
 
+    def _expect(self, args: Any, kwargs: Any) -> None:
+        if self._is_in_a_step or self._block_watch is not None:  # Note [Memory between steps]
+            self.budget.measure()
+        if self._cache is None:
+            self.budget.begin_pass()
+        trainable = sum([param.requires_grad for param in self._params]) if torch.is_grad_enabled() else 0
+        self.budget.expect(size_of_batch((args, kwargs)) | {"weights that need gradients": trainable})
+        self._share_out()
+
     def _share_out(self) -> int:
         """Gives back the optimizer state that is over its share, and returns that share."""
         budget, savings, state = self.budget, self._savings, self._state
@@ -126,6 +130,11 @@ class Spending:
         budget.reserved_for_activations = shares["activations"]
         self._shrink_state(shares["state"])
         return shares["state"]
+
+    def _release_state(self) -> None:
+        if self._state is not None:
+            self._state.release()
+            self._shrink_state(0)
 
     def _shrink_state(self, nbytes: int) -> None:
         """The budget subtracts the most that was kept from the peak. So both start anew once less is kept."""
@@ -142,32 +151,17 @@ class Spending:
             return
         state.grow(self._share_out())
         self.budget.bytes_for_optimizer_state = state.held_bytes()
-        if self._watch is None:
-            _watchers[self._watched_block] = weakref.WeakMethod(self._before_watched_block)
-            self._watch = self._watched_block.register_forward_pre_hook(_before_block, with_kwargs=True)
+        if self._block_watch is None:
+            self._block_watch = CallWatch(first_blocks_of(self._model) or [self._model], self._before_block)
 
-    def _before_watched_block(self, args: Any, kwargs: Any) -> None:
-        if not self._is_in_a_step:
-            self.release()
-        elif not torch_private.in_backward():  # the engine's arguments may not have shown the batch's size
-            self.budget.expect_also(size_of_batch(itertools.islice(_tensors_in((args, kwargs), ("block",)), 1)))
+    def _before_model(self, _: Any, args: Any, kwargs: Any) -> None:
+        if not self._engine_calls_the_model:
+            self._expect(args, kwargs)
+        self._engine_calls_the_model = False
+
+    def _before_block(self, block: Any, args: Any, _: Any) -> None:
+        if self._is_in_a_step:  # the engine's arguments may not have shown the batch's size
+            self.budget.expect_also(size_of_batch(args[:1], (id(block),)))
             self._share_out()
-
-
-# The hook finds its owner by the block, so that it does nothing in a copy of the model.
-_watchers: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakMethod[Any]] = weakref.WeakKeyDictionary()
-
-
-@torch.compiler.disable
-def _before_block(block: Any, args: Any, kwargs: Any) -> None:
-    if block in _watchers and (watcher := _watchers[block]()) is not None:
-        watcher(args, kwargs)
-
-
-def _tensors_in(value: Any, path: tuple[Hashable, ...]) -> Iterator[tuple[Hashable, torch.Tensor]]:
-    """Each with its place among the arguments, after ``path``."""
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors_in(item, (*path, key))
+        else:
+            self.release()

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from ..common import torch_private
+from .late_changes import has_numbers
 from .products import Fingerprints, Intercepting, fingerprint
 
 _DEEPSPEEDS = ("ds_grads_remaining", "applied_pre_backward_ref_cnt")  # the counters of ZeRO-3's own hooks
@@ -63,7 +64,7 @@ class Trial:
         items = (item for part in block.modules() for item in vars(part).items())
         values = [value for name, value in items if name not in _DEEPSPEEDS]
         tensors = [*weights, *block.buffers(), *(value for value in values if type(value) is torch.Tensor)]
-        sums = [fingerprint(t).tolist() for t in tensors if t.layout is torch.strided and not t.is_meta]
+        sums = [fingerprint(t).tolist() for t in tensors if has_numbers(t)]
         return [*sums, *(repr(value) for value in values if type(value) in (int, float))]
 
 

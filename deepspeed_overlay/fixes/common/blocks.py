@@ -14,6 +14,11 @@ def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [block for stack in stacks for block in stack.children()]
 
 
+def first_blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The first member of each of those lists, such as an encoder's and a decoder's."""
+    return [block for stack in _outermost_lists(model) for block in list(stack.children())[:1]]
+
+
 def _outermost_lists(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     if isinstance(module, torch.nn.ModuleList | torch.nn.Sequential):
         yield module

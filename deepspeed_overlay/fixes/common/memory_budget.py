@@ -11,18 +11,19 @@ Note [The peak without the budget]
     no optimizer state yet.
 
 Note [A larger pass]
-    A batch's size is known before its forward. Memory grows at most with its elements times its length, as attention's
-    does. For a batch that is larger than any so far, we scale the measured need by that much, and give back the
-    difference before the pass can want it. We do the same if more is in memory as a pass begins than before any that
-    was measured. A training pass counts as measured only if it has reached its backward, and its step has ended.
+    A batch's size is known before its forward. A pass that is larger in any way than those so far is measured, and so
+    is one that begins with more in memory. It keeps no activations, which would hide its own need. For the weights and
+    the state that stay, we take that need to grow at most with the batch's elements times its length, as attention's
+    does, and give back the difference first. A training pass counts as measured only if it has reached its backward,
+    and its step has ended.
 """
 
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -61,12 +62,18 @@ class _Pass:
     is_being_measured: bool = False
 
 
-def size_of_batch(tensors: Iterable[tuple[Hashable, torch.Tensor]]) -> BatchSize:
-    """Takes tensors with their names. A tensor's length is its second dimension."""
+def size_of_batch(arguments: Any, path: tuple[Hashable, ...] = ()) -> BatchSize:
+    """Its tensors, counts and flags, by their places among the ``arguments``. Either dimension may be the length."""
+    if isinstance(arguments, torch.Tensor):
+        length = max(arguments.shape[:2]) if arguments.dim() > 1 and not arguments.is_nested else 1
+        return {(path, "elements"): arguments.numel(), (path, "elements times length"): arguments.numel() * length}
+    if isinstance(arguments, int):
+        is_a_count = arguments > 0 and not isinstance(arguments, bool)  # 0 often stands for "all"
+        return {path: arguments} if is_a_count else {(path, arguments): 1}
     size: BatchSize = {}
-    for name, tensor in tensors:
-        length = tensor.size(1) if tensor.dim() > 1 and not tensor.is_nested else 1
-        size[name, "elements"], size[name, "elements times length"] = tensor.numel(), tensor.numel() * length
+    if isinstance(arguments, Mapping | list | tuple):
+        for key, item in arguments.items() if isinstance(arguments, Mapping) else enumerate(arguments):
+            size |= size_of_batch(item, (*path, key))
     return size
 
 
@@ -85,11 +92,16 @@ class MemoryBudget:
         self._own_peak = 0
         self._peak_seen: int | None = None
         self._is_measuring = False
-        self._pass = _Pass()
+        self._pass = self._training_pass = _Pass()  # the latest, and the latest that will have a backward
         self._passes_of_this_step: list[_Pass] = []  # that are being measured
         self._measured_sizes: deque[BatchSize] = deque(maxlen=_MOST_SIZES)
         self._measured_resident = 0
         _budgets.add(self)
+
+    @property
+    def is_in_a_larger_pass(self) -> bool:
+        """See Note [A larger pass]."""
+        return self._pass.is_being_measured
 
     def begin_pass(self, is_typical: bool = True) -> None:
         """See Note [The peak without the budget]."""
@@ -99,10 +111,12 @@ class MemoryBudget:
 
     def expect(self, size: BatchSize) -> None:
         """Call before a pass that has a batch of this size."""
-        if self._pass.is_being_measured and not self._pass.has_backward:
+        if self._pass.is_being_measured and self._is_measuring and not self._pass.has_backward:
             self._count_as_measured(self._pass)
         resident = allocated_bytes()[0] - sum(each.held_bytes() for budget in _budgets for each in budget.spenders)
         self._pass = _Pass(self._trains and torch.is_grad_enabled(), resident)
+        if self._pass.has_backward:
+            self._training_pass = self._pass
         if resident - self._measured_resident > (1 - _USED_SHARE) * self.nbytes:
             self._measure_this_pass()
         self.expect_also(size | {"needs gradients": torch.is_grad_enabled()})
@@ -118,8 +132,8 @@ class MemoryBudget:
                 self._measure_this_pass()
 
     def begin_backward(self) -> None:
-        if self._pass.is_being_measured and self._pass not in self._passes_of_this_step[-1:]:
-            self._passes_of_this_step.append(self._pass)
+        if self._training_pass.is_being_measured and self._training_pass not in self._passes_of_this_step[-1:]:
+            self._passes_of_this_step.append(self._training_pass)
 
     def measure(self) -> None:
         """Call when a pass or an update has ended."""
@@ -133,13 +147,15 @@ class MemoryBudget:
         """Call when the peak so far would hide or distort what is measured next."""
         get_accelerator().reset_peak_memory_stats()
         self._peak_seen = None
+        for spender in [each for budget in _budgets for each in budget.spenders]:
+            spender.read_and_reset_peak()
 
     def end_step(self) -> None:
         self.measure()
         self._steps_to_go = max(0, self._steps_to_go - 1)
         while self._passes_of_this_step:
             self._count_as_measured(self._passes_of_this_step.pop())
-        self._pass = _Pass()
+        self._pass = self._training_pass = _Pass()
 
     def shortfall(self) -> int:
         """How far the job goes over the budget with nothing kept."""

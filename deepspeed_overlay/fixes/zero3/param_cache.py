@@ -71,7 +71,12 @@ class ParamCache:
     def held_bytes(self) -> int:
         return sum(map(gathered_bytes, self._states.having(State.CACHED)))
 
-    read_and_reset_peak = held_bytes  # the cache only grows during a pass
+    def read_and_reset_peak(self) -> int:
+        """The cache only grows during a pass. Without it, a larger pass would hold some of these weights anyway."""
+        if not self.budget.is_in_a_larger_pass:
+            return self.held_bytes()
+        in_use_and_prefetched = max(map(gathered_bytes, self._candidates), default=0) + 2 * self._outlier_bytes
+        return max(0, self.held_bytes() - in_use_and_prefetched)
 
     def begin_step(self, optimizer: Any) -> None:
         self._about_to_change = {param.ds_id for group in optimizer.fp16_groups for param in group}

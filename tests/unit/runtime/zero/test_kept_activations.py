@@ -1,13 +1,6 @@
 """A `memory_budget` spares checkpointed blocks their recomputation, and changes no bit."""
 
 import contextlib
-import copy
-import functools
-import gc
-import io
-import math
-import weakref
-from collections import Counter
 from unittest import mock
 
 import deepspeed
@@ -15,59 +8,14 @@ import deepspeed.comm as dist
 import pytest
 import torch
 from harness import DistributedTest
+from harness.checkpointed import BLOCKS, ROOMY, RUNS, STEPS, Communicating, Model, config_for
 from harness.faults import race_prone
 from harness.models import WIDTH
 from harness.subject import mechanism
 from harness.traffic import traffic
-from harness.training import LAYER, batches, engine_for, forward_backward, make_config, train
+from harness.training import LAYER, forward_backward, train
 from harness.variants import AUTOCAST, BF16, OFFLOAD
-from simulator import simulate
 from torch import nn
-from torch.utils.checkpoint import checkpoint
-
-BLOCKS, STEPS, ROOMY = 4, 6, "1000GB"
-CHECKPOINTS = {
-    "non_reentrant": functools.partial(checkpoint, use_reentrant=False),
-    "reentrant": functools.partial(checkpoint, use_reentrant=True),
-    "deepspeed": lambda *args: deepspeed.checkpointing.checkpoint(*args),
-    "deepspeed_non_reentrant": lambda *args: deepspeed.checkpointing.non_reentrant_checkpoint(*args),
-    "other_dropout": functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False),
-    "selective": functools.partial(
-        checkpoint,
-        use_reentrant=False,
-        context_fn=lambda: torch.utils.checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default]),
-    ),
-    "with_a_collective": lambda block, x: checkpoint(lambda x: block(Communicating()(x)), x, use_reentrant=False),
-}
-RUNS, USES = Counter(), ("activations", "weights")
-
-
-class Block(nn.Module):
-    """Its input has three uses, so the order of a sum shows."""
-
-    def __init__(self, extra):
-        super().__init__()
-        self.gate, self.up, self.down = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
-        self.extra = extra()
-
-    def forward(self, x):
-        RUNS["recomputed"] += mechanism("common.torch_private").in_backward()
-        hidden = nn.functional.dropout(self.extra(self.gate(x).sigmoid() * self.up(x)), 0.2)
-        return (x + self.down(hidden)).tanh()
-
-
-class Model(nn.Module):
-    def __init__(self, kind="non_reentrant", extra=nn.Identity, vocabulary=WIDTH, after=lambda x: x):
-        super().__init__()
-        self.entry, self.head = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, vocabulary)
-        self.blocks = nn.ModuleList(Block(extra) for _ in range(BLOCKS))
-        self.checkpoint, self.after = CHECKPOINTS[kind], after
-
-    def forward(self, x):
-        x = self.entry(x)
-        for block in self.blocks:
-            x = self.checkpoint(block, x)
-        return self.head(self.after(x)).float().log_softmax(-1)[..., 0].mean()
 
 
 class Counting(nn.Module):
@@ -87,12 +35,6 @@ class Masking(nn.Linear):
         return super().forward(x)
 
 
-class Communicating(nn.Module):
-    def forward(self, x):
-        dist.all_reduce(total := x.detach().mean().view(1))
-        return x - total
-
-
 class PassingOn(nn.Module):
     """NCCL doesn't count these calls among its collectives."""
 
@@ -109,6 +51,21 @@ class Tallying(nn.Module):
 
     def forward(self, x):
         return x * (1 + self.tally.add_(1).item() % 3)
+
+
+class LateAverage(nn.Module):
+    """No version counter shows its writes."""
+
+    is_on = False
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(WIDTH))
+
+    def forward(self, x):
+        if self.is_on:
+            self.mean.data.lerp_(x.detach().mean(0), 0.1)
+        return x - self.mean
 
 
 class FusedSquare(torch.autograd.Function):
@@ -139,13 +96,6 @@ class Overwriting(nn.Linear):
         product = super().forward(x)
         product.data.mul_(2)
         return product
-
-
-def config_for(stage, budget=None, zero=None, **top_level):
-    gc.collect()  # an earlier engine's peak would count
-    zero = {"stage3_prefetch_bucket_size": 4 * LAYER, **(zero or {})}
-    overlay = {} if budget is None else {"memory_budget": budget}
-    return make_config(stage, zero, overlay, **{"gradient_accumulation_steps": 1} | top_level)
 
 
 def run_and_spared(config, model, micro_step=forward_backward):
@@ -214,6 +164,37 @@ class TestSameBits(DistributedTest):
             "masking": Masking,
         }[extra]
         assert spared_with_the_same_bits(2, lambda: Model(kind, extra)) == NOTHING
+
+    @pytest.mark.parametrize("kind", ["non_reentrant", "reentrant"])
+    def test_a_buffer_that_begins_to_change_after_the_trial(self, kind):
+        def micro_step(engine, batch):
+            for block in engine.module.blocks:
+                block.extra.is_on = engine.global_steps >= 3
+            return forward_backward(engine, batch)
+
+        assert spared_with_the_same_bits(2, lambda: Model(kind, LateAverage), micro_step=micro_step) == NOTHING
+
+    @pytest.mark.parametrize(("stage", "kind"), [(2, "non_reentrant"), (2, "reentrant"), (3, "non_reentrant")])
+    def test_weights_that_are_edited_between_forward_and_backward(self, stage, kind):
+        def micro_step(engine, batch):
+            loss, weight = engine(batch), engine.module.blocks[0].up.weight
+            if engine.global_steps == STEPS - 1:
+                with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+                    weight.data.mul_(weight.data.abs() > 0.05)
+            engine.backward(loss)
+            return loss
+
+        assert spared_with_the_same_bits(stage, lambda: Model(kind), micro_step=micro_step) == NOTHING
+
+    def test_a_pass_without_gradients_between_forward_and_backward(self):
+        def micro_step(engine, batch):
+            loss = engine(batch)
+            with torch.no_grad():
+                reference = engine(batch.flip(0))
+            engine.backward(loss - reference)
+            return loss
+
+        assert spared_with_the_same_bits(2, Model, micro_step=micro_step) == ALL_SKIPPED
 
     def test_a_zero3_weight_that_forward_edits(self):
         assert spared_with_the_same_bits(3, lambda: Model(extra=Masking))[0] == 0
@@ -319,116 +300,6 @@ class TestOtherSizes(DistributedTest):
     def test_same_bits(self, stage):
         has_stocks_gathers = stage == 3 and dist.get_world_size() == 1
         assert spared_with_the_same_bits(stage, Model) == (all_products() if has_stocks_gathers else ALL_SKIPPED)
-
-
-def peaks_and_spared(stage, kind, budget, lengths, caps=None):
-    """The loss over a large vocabulary sets the peak."""
-    peaks, spared = [], []
-    with simulate() as device, engine_for(config_for(stage, budget), lambda: Model(kind, vocabulary=256)) as engine:
-        for length, cap in zip(lengths, caps or [math.inf] * len(lengths), strict=True):
-            device.reset_peak_memory_stats()
-            device.memory.capacity = cap
-            forward_backward(engine, torch.ones(1, length, WIDTH))
-            peaks.append(device.memory.peak_bytes)
-            spared.append(engine._spending.activations.blocks_kept if budget else 0)
-            engine.step()
-    return peaks, spared
-
-
-class TestMemory(DistributedTest):
-    device = "cpu"
-
-    @pytest.mark.parametrize(
-        ("stage", "kind", "first"),
-        [(1, "non_reentrant", ""), (2, "reentrant", ""), *((3, "non_reentrant", use) for use in USES)],
-    )
-    def test_no_length_goes_over_the_budget_unless_it_would_without_one(self, stage, kind, first):
-        deepspeed.zero.Init.param_id += 20_000  # as after many engines, which must not cost this one memory
-        lengths = [128] * 5 + [132, 160, 160, 256, 256, 32, 400, 32]
-        lean, _ = peaks_and_spared(stage, kind, None, lengths)
-        budget = lean[9] + 3 * (lean[9] - lean[4]) // 5
-        policy = mechanism("budget.policy")
-
-        def share_out(room, uses):  # whatever the timed step has shown
-            return policy.share_out(room, {name: use._replace(saved=name == first) for name, use in uses.items()})
-
-        caps = [max(budget, own) for own in lean]  # past which the allocator raises
-        with mock.patch.object(mechanism("budget.spending"), "share_out", share_out):
-            _, spared = peaks_and_spared(stage, kind, budget, lengths, caps)
-        assert spared[4] == spared[5] == spared[10] == BLOCKS and 0 < spared[9] < BLOCKS and spared[11] == 0
-
-    def test_a_large_batch_that_never_reached_its_backward_is_not_taken_as_measured(self):
-        with simulate() as device, engine_for(config_for(2, budget := 2 * 10**6), Model) as engine:
-            for length in (128, 128, 128, 128, 1024):
-                with (
-                    mock.patch.object(engine.module.entry, "forward", side_effect=ValueError),
-                    pytest.raises(ValueError),
-                ):
-                    engine(torch.ones(1, 1024, WIDTH))
-                device.reset_peak_memory_stats()
-                forward_backward(engine, torch.ones(1, length, WIDTH))
-                assert device.memory.peak_bytes <= budget
-                engine.step()
-
-    def test_what_the_script_has_allocated_between_steps_is_given_room(self):
-        with simulate() as device, engine_for(config_for(2, budget := 2 * 10**6), Model) as engine:
-            for step in range(6):
-                taken = torch.empty((budget - 800_000) * (step == 5), dtype=torch.uint8)
-                device.reset_peak_memory_stats()
-                forward_backward(engine, torch.ones(256, WIDTH))
-                assert device.memory.peak_bytes <= budget
-                assert (engine._spending.activations.blocks_kept == BLOCKS) == (step in (2, 3, 4))
-                engine.step()
-                del taken
-
-    @pytest.mark.parametrize("kind", ["non_reentrant", "reentrant"])
-    @pytest.mark.parametrize("how", ["empty_partition_cache", "offload_states", "no_backward"])
-    def test_everything_is_handed_back(self, how, kind):
-        with simulate(), engine_for(config_for(3, ROOMY), lambda: Model(kind)) as engine:
-            for batch in batches(5):
-                forward_backward(engine, batch)
-                engine.step()
-            losses, activations = [engine(batch)], engine._spending.activations
-            assert activations.held_bytes() > 0
-            if how == "no_backward":
-                losses.clear()
-            else:
-                getattr(engine, how)(**({"include": [], "pin_memory": False} if how == "offload_states" else {}))
-            assert activations.held_bytes() == 0
-
-    def test_a_copy_of_the_model_runs_its_own_blocks_and_the_engine_can_be_freed(self):
-        with simulate():
-            engine, *_ = deepspeed.initialize(
-                model=(model := Model()),
-                optimizer=torch.optim.SGD(model.parameters(), 0.1),
-                config=config_for(2, ROOMY),
-            )
-            for batch in batches(2):
-                forward_backward(engine, batch)
-            assert "forward" in vars(model.blocks[0])
-            block = copy.deepcopy(model.blocks[0])
-            engine.step()
-            assert "forward" not in vars(model.blocks[0])
-            forward_backward(engine, batch)
-        nn.init.zeros_(block.down.weight), nn.init.zeros_(block.down.bias)
-        assert torch.equal(block(batch), batch.tanh())
-        reference = weakref.ref(model)
-        del engine, model, _
-        gc.collect()
-        assert reference() is None
-
-    @pytest.mark.parametrize(
-        ("stage", "budget", "words"),
-        [
-            (2, ROOMY, "GB on the activations of 4 of 4 checkpointed blocks\n"),
-            (3, ROOMY, "checkpointed blocks and 5.91e-05 GB on gathered weights\n"),
-            (2, 0, "and keeps nothing, since this job needs"),
-        ],
-    )
-    def test_one_line_says_what_the_budget_was_spent_on(self, stage, budget, words):
-        with simulate(), contextlib.redirect_stdout(io.StringIO()) as log:
-            train(config_for(stage, budget), Model, steps=9)
-        assert log.getvalue().count("memory_budget is") == log.getvalue().count(words) == (dist.get_rank() == 0)
 
 
 @pytest.mark.parametrize(

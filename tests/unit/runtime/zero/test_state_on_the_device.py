@@ -202,6 +202,14 @@ class TestMemory(DistributedTest):
         peaks, held = peaks_and_held(path, budget := max(lean) + 20_000, lengths, capacity=budget)
         assert max(peaks) <= budget and held[6] > 30_000 > held[-1]
 
+    def test_the_state_goes_back_before_any_list_of_blocks_runs_between_steps(self):
+        with with_a_device():
+            engine = build(with_a_budget("zero2"))
+            engine.module.encoder = torch.nn.Sequential(torch.nn.Tanh())
+            fill(engine).module.encoder(torch.ones(1))
+            assert device_state(engine).held_bytes() == 0
+            del engine
+
     def test_a_gather_of_the_scripts_finds_room(self):
         with with_a_device():
             state = device_state(engine := fill(build(with_a_budget("zero3"))))
