@@ -66,12 +66,17 @@ def evaluates_the_model(engine):
 
 def freezes_all_but_one(engine, is_frozen=True):
     nn.ModuleList([engine.module.entry, *engine.module.blocks[:-1]]).requires_grad_(not is_frozen)
-    trains(256)(engine)
+    trains(512)(engine)
 
 
 # Name -> (the stage, the model, its first steps, and those that follow)
 SURPRISES = {
-    "the_blocks_set_the_peak": (2, lambda: Model(extra=Attention), trains(64), [trains(64, n) for n in (2, 3, 3, 4)]),
+    "the_blocks_set_the_peak": (
+        2,
+        lambda: Model(extra=Attention),
+        trains(64),
+        [trains(64, n) for n in range(2, 11)],
+    ),
     "the_length_comes_first": (3, lambda: frozen(extra=Attention), trains(64), [trains(128)]),
     "more_logits": (
         2,
@@ -85,7 +90,12 @@ SURPRISES = {
         trains(256, logits_to_keep=64),
         [trains(256, logits_to_keep=0)],
     ),
-    "unfrozen_blocks": (2, Model, freezes_all_but_one, [lambda engine: freezes_all_but_one(engine, False)] * 2),
+    "unfrozen_blocks": (
+        2,
+        lambda: Model(extra=Attention),
+        freezes_all_but_one,
+        [lambda engine: freezes_all_but_one(engine, False)] * 2,
+    ),
     "a_call_of_the_model": (3, lambda: frozen(vocabulary=256), trains(8), [evaluates_the_model]),
 }
 
@@ -126,7 +136,7 @@ class TestMemory(DistributedTest):
                     engine.step()
                 return device.memory.peak_bytes
 
-        budget = peak(None) + 10_000
+        budget = peak(None) * (135 if name == "unfrozen_blocks" else 101) // 100  # there a block must fit at first
         assert peak(budget, capacity=budget) <= budget
 
     def test_a_large_batch_that_never_reached_its_backward_is_not_taken_as_measured(self):
