@@ -14,7 +14,7 @@ import torch
 from ..common.torch_private import version_of
 from .products import fingerprint
 
-_SAMPLE_NUMEL = 128  # of each weight, since reading all of them would cost much of what the budget saves
+_SAMPLE_NUMEL = 512  # of each weight, since reading all of them would cost much of what the budget saves
 
 
 def has_numbers(tensor: torch.Tensor) -> bool:

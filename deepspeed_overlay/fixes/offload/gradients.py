@@ -6,8 +6,10 @@
 Note [16-bit gradients]
     DeepSpeed upcasts a 16-bit gradient to fp32 before it crosses to the host, which adds nothing to it. So the
     ``.grad`` of each master partition is pointed at the 16-bit buffer in which the micro-batches accumulate, and the
-    update upcasts and scales it piece by piece. A script can set a gradient to any fp32 value, and finds it scaled
-    after a step. So the first time that a script asks for a gradient, all of them go back to fp32 for good.
+    update upcasts and scales it piece by piece. On stock a script can compute with that gradient in fp32, finds it
+    scaled after a step, and can zero it without losing the sum so far. So the first time that a script uses a
+    gradient, all of them go back to fp32 for good. ``safe_get_*`` and ``safe_set_*`` tell us of that, and so does a
+    class that each ``.grad`` has until then.
 """
 
 import weakref
@@ -18,8 +20,26 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from ..common import upstream_state
-from ..common.torch_private import in_backward, version_of
+from ..common.torch_private import in_backward, version_of, without_subclasses
+from ..guards.operations import name_of_operation, operands_touched
 from . import pinned
+
+_DEEPSPEEDS_OPERATIONS = ("narrow", "__getitem__", "data_ptr", "is_pinned")  # outside its step
+
+
+class _In16Bits(torch.Tensor):
+    """The class of a master partition's ``.grad`` while that is the accumulation buffer."""
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := name_of_operation(func)) == "view" and args[1:] == (-1,):
+            return args[0]  # it is flat already, and what follows tells DeepSpeed from a script
+        for operand in () if name in _DEEPSPEEDS_OPERATIONS else operands_touched(func, args, kwargs):
+            if type(operand) is _In16Bits and (owner := vars(operand)["ds_owner"]()) and not owner.is_stepping:
+                owner.upcast()
+        with without_subclasses():
+            return func(*args, **(kwargs or {}))
 
 
 class HostGradients:
@@ -28,11 +48,14 @@ class HostGradients:
     def __init__(self, buffers: Mapping[Any, torch.Tensor], is_pinned: bool) -> None:
         """``buffers`` has the 16-bit accumulation buffer of each master partition that has one."""
         self._buffers = dict(buffers)
+        self._upcast_in_this_step: set[Any] = set()  # the master partitions
         self._is_pinned = is_pinned
+        self.is_stepping = False
         self._factor = 1.0
         self._versions_at_step: list[int] = []
         for master, buffer in buffers.items():
             master.grad.data = buffer
+            master.grad.__class__, master.grad.ds_owner = _In16Bits, weakref.ref(self)
 
     def is_zero3_buffer(self, optimizer: Any, sub_group: int) -> bool:
         """Whether this gradient is the accumulation buffer itself, so that DeepSpeed needn't copy one to the other."""
@@ -61,31 +84,42 @@ class HostGradients:
         If a script steps in the middle of an accumulation, DeepSpeed has neither checked the unfinished sums for
         overflow nor counted them in the norm. They are left out, as on stock.
         """
-        if master not in self._buffers:
+        if master not in self._buffers and master not in self._upcast_in_this_step:
             return 1.0
         for number in map(optimizer.get_param_id, params):
             if number not in optimizer.norm_for_param_grads:
                 *_, place, numel = optimizer.grad_position[number]
                 master.grad[place : place + numel].zero_()
-        return self._factor
+        return self._factor if master in self._buffers else 1.0
+
+    def begin_zero12_backward(self, optimizer: Any) -> None:
+        """Stock keeps a finished sum apart from further micro-batches, and a step may yet apply that sum."""
+        if optimizer.norm_for_param_grads and not upstream_state.at_boundary(optimizer):
+            self._upcast()
 
     def begin_step(self) -> None:
-        self._factor = 1.0
+        self._factor, self.is_stepping = 1.0, True
 
     def end_step(self) -> None:
-        self._versions_at_step = self._versions()
+        self._versions_at_step, self.is_stepping = self._versions(), False
+        self._upcast_in_this_step.clear()
 
     def upcast(self) -> None:
         """See Note [16-bit gradients]. During a backward they are still arriving, and stay where they are."""
-        if not self._buffers or in_backward():
+        if not in_backward():
+            self._upcast()
+
+    def _upcast(self) -> None:
+        if not self._buffers:
             return
         get_accelerator().synchronize()  # the last of them may still be on their way
         factor = self._factor if self._versions() == self._versions_at_step else 1.0
-        for master in list(self._buffers):
+        for master, buffer in list(self._buffers.items()):
             with torch.inference_mode(False):  # training goes on to write to it
-                in_fp32 = pinned.zeros(master.numel(), torch.float32, self._is_pinned)
-                master.grad = in_fp32.copy_(master.grad).mul_(factor)
-            del self._buffers[master]
+                master.grad.data = pinned.zeros(len(buffer), torch.float32, self._is_pinned).copy_(buffer).mul_(factor)
+            master.grad.__class__ = torch.Tensor
+            del self._buffers[master], master.grad.ds_owner
+            self._upcast_in_this_step.add(master)
 
     def _versions(self) -> list[int]:
         return [version_of(tensor) for master, buffer in self._buffers.items() for tensor in (master.grad, buffer)]

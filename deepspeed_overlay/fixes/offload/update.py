@@ -29,7 +29,7 @@ def with_offloaded_update(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def call(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         update = optimizer.offloaded_update
-        with contextlib.nullcontext() if update is None else update.stepping():
+        with contextlib.nullcontext() if update is None else update.stepping(optimizer.optimizer):
             return step(optimizer, *args, **kwargs)
 
     return call
@@ -38,8 +38,8 @@ def with_offloaded_update(step: Callable[..., Any]) -> Callable[..., Any]:
 class OffloadedUpdate:
     """The update of one ZeRO optimizer whose state is on the host. The state stays where Adam itself keeps it.
 
-    A script that hooks, wraps or calls Adam's own ``step`` expects whole fp32 gradients there, and may change the
-    master weights before they are copied. From then on the update is left to that ``step``.
+    A script that hooks, wraps, calls or replaces Adam's own ``step`` expects whole fp32 gradients there, and may
+    change the master weights before they are copied. From then on the update is left to that ``step``.
     """
 
     def __init__(
@@ -47,7 +47,6 @@ class OffloadedUpdate:
     ) -> None:
         self.gradients = gradients
         self.device_state = device_state
-        self.is_stepping = False
         self._adam = adam
         self._pieces: PiecewiseAdam | None = pieces  # None once the update is left to Adam
         self._is_pinned = is_pinned
@@ -55,18 +54,21 @@ class OffloadedUpdate:
         handle = adam.register_step_pre_hook(lambda *_: (method := notice()) and method())
         weakref.finalize(self, handle.remove).atexit = False
 
+    @property
+    def is_stepping(self) -> bool:
+        return self.gradients.is_stepping
+
     @contextlib.contextmanager
-    def stepping(self) -> Iterator[None]:
-        """Goes around the ZeRO optimizer's whole step."""
+    def stepping(self, adam: Any) -> Iterator[None]:
+        """Goes around the whole step of the ZeRO optimizer, whose ``adam`` the script may have replaced."""
         with update_threads():
-            if torch_private.count_step_wrappers(self._adam) > 1:  # one is our own hook
+            if adam is not self._adam or torch_private.count_step_wrappers(adam) > 1:  # one is our own hook
                 self._leave_to_adam()
+                self._adam = adam
             self.gradients.begin_step()
-            self.is_stepping = True
             try:
                 yield
             finally:
-                self.is_stepping = False
                 self.gradients.end_step()
 
     def step_zero12(self, optimizer: Any, group: int, stock_step: Callable[[], object]) -> None:
@@ -138,7 +140,7 @@ class OffloadedUpdate:
 
     def _leave_to_adam(self) -> None:
         if self._pieces is not None:
-            announce("the offloaded update is left to DeepSpeedCPUAdam, because the script hooks or calls its step")
+            announce("the offloaded update is left to the optimizer, because the script hooks, calls or replaces it")
             self._pieces = None
             self.device_state.shrink(0)
             self.gradients.upcast()

@@ -11,6 +11,7 @@ import pytest
 import torch
 from deepspeed import utils
 from deepspeed.accelerator import get_accelerator
+from deepspeed.ops.adam import DeepSpeedCPUAdam
 from harness import DistributedTest
 from harness.cpu_adam import REGISTERED, small_pieces
 from harness.offload import CLIPPED, JOBS, PATHS, as_on_stock, build, config_for, full_state, run, weight_of
@@ -59,6 +60,22 @@ def copies_the_state(engine):
     return None
 
 
+def clips_the_masters_gradients(engine):
+    masters = [master for group in engine.optimizer.param_groups for master in group["params"]]
+    norms = [master.grad.view(-1).norm() for master in masters]
+    return norms, torch.nn.utils.clip_grad_norm_(masters, 0.05) if masters else None
+
+
+def copies_adams_state(engine):
+    return [moments["exp_avg"] for moments in copy.deepcopy(engine.basic_optimizer.state).values()]
+
+
+def replaces_adam(engine):
+    if engine.global_steps == 2:
+        groups = [{"params": group["params"] or [torch.ones(1)]} for group in engine.optimizer.param_groups]
+        engine.optimizer.optimizer = DeepSpeedCPUAdam(groups, lr=0.5)
+
+
 def offloads_and_reloads(engine):
     if not hasattr(engine.optimizer, "offload_states"):
         pytest.skip("stock lacks this feature")
@@ -73,6 +90,9 @@ SCRIPTS = {
     "sets_a_gradient": {"before_step": sets_a_gradient},
     "halves_the_state": {"after_step": halves_the_state},
     "copies_the_state": {"after_step": copies_the_state},
+    "clips_the_masters_gradients": {"before_step": clips_the_masters_gradients},
+    "copies_adams_state": {"after_step": copies_adams_state},
+    "replaces_adam": {"after_step": replaces_adam},
     "hooks_adam": {"after_step": hooks_adam},
     "steps_adam_itself": {"before_step": steps_adam_itself},
     "offloads_and_reloads": {"after_step": offloads_and_reloads},
@@ -108,6 +128,8 @@ class TestOffloadedUpdate(DistributedTest):
             (second := make()).load_checkpoint(str(tmp_path))
             outcome = run(second, 2, after_step=halves_the_state)
             second.save_checkpoint(str(tmp_path))
+            if second.optimizer.offloaded_update is not None:  # no use by DeepSpeed has counted as the script's
+                assert {master.grad.dtype for master in second.basic_optimizer.state} == {torch.bfloat16}
             return outcome
 
         with mock.patch.dict("os.environ", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):  # as 0.15.4 needs
@@ -123,10 +145,28 @@ class TestOffloadedUpdate(DistributedTest):
 
         as_on_stock(config_for("zero2"), job)
 
+    @pytest.mark.parametrize("actions", ["last more step", "more read more step", "more zero last step"])
+    def test_unfinished_sums_stay_apart_from_the_gradient(self, actions):
+        def job(make):
+            run(engine := make(), 1)
+            for action, batch in zip(actions.split(), batches(4, torch.bfloat16), strict=False):
+                engine.set_gradient_accumulation_boundary(action in ("last", "step"))
+                if action == "step":
+                    engine.step()
+                elif action == "read":
+                    utils.safe_get_full_grad(weight_of(engine))
+                elif action == "zero":
+                    engine.basic_optimizer.zero_grad(set_to_none=False)
+                else:
+                    engine.backward(engine(batch))
+            return local_weights(engine)
+
+        as_on_stock(config_for("zero2"), job)
+
     def test_a_zero3_gradient_is_not_fetched_back_from_the_host(self):
         with small_pieces():
             run(engine := build(config_for("zero3", {**CLIPPED, "gradient_accumulation_steps": 1})), 1)
-            host = {master.grad.untyped_storage().data_ptr() for master in engine.basic_optimizer.state}
+            host = {master.grad[:1].untyped_storage().data_ptr() for master in engine.basic_optimizer.state}
             fetched, to = [], torch.Tensor.to
 
             def noting(tensor, *args, **kwargs):
@@ -154,10 +194,14 @@ class TestOffloadedUpdate(DistributedTest):
         said.assert_called_once()
 
     @pytest.mark.parametrize("path", ["zero2", "zero3"])
-    def test_the_host_holds_14_bytes_a_weight_until_the_engine_is_deleted(self, path):
-        with small_pieces(), warnings.catch_warnings():
+    def test_the_host_holds_14_bytes_a_weight_until_the_engine_is_deleted(self, path, tmp_path):
+        any_file = mock.patch.dict("os.environ", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1")  # as 0.15.4 needs
+        with small_pieces(), warnings.catch_warnings(), any_file:
             warnings.filterwarnings("error", ".*lr_scheduler.step")
             run(engine := build(config_for(path)), 2)
+            engine.save_checkpoint(str(tmp_path))
+            engine.load_checkpoint(str(tmp_path))
+            engine.zero_grad(), engine.optimizer.zero_grad(), run(engine, 1)
             adam, update = engine.basic_optimizer, weakref.ref(engine.optimizer.offloaded_update)
             assert {master.grad.dtype for master in adam.state} == {torch.bfloat16}
             if get_accelerator().device_name() == "cpu":  # ZeRO-2 also pins room for its largest weight
