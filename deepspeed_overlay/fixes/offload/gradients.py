@@ -84,7 +84,8 @@ class HostGradients:
         If a script steps in the middle of an accumulation, DeepSpeed has neither checked the unfinished sums for
         overflow nor counted them in the norm. They are left out, as on stock.
         """
-        if master not in self._buffers and master not in self._upcast_in_this_step:
+        was_upcast_unfinished = master in self._upcast_in_this_step and not optimizer.norm_for_param_grads
+        if master not in self._buffers and not was_upcast_unfinished:
             return 1.0
         for number in map(optimizer.get_param_id, params):
             if number not in optimizer.norm_for_param_grads:

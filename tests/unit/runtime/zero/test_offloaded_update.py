@@ -163,6 +163,13 @@ class TestOffloadedUpdate(DistributedTest):
 
         as_on_stock(config_for("zero2"), job)
 
+    def test_noise_on_the_masters_gradients_reaches_an_unused_weight_too(self):
+        def add_noise(engine):
+            for group in engine.optimizer.param_groups:
+                group["params"][0].grad.add_(0.01)
+
+        as_on_stock(config_for("zero2"), lambda make: run(make(), 2, add_noise), model={"skipped": [0, 3]})
+
     def test_a_zero3_gradient_is_not_fetched_back_from_the_host(self):
         with small_pieces():
             run(engine := build(config_for("zero3", {**CLIPPED, "gradient_accumulation_steps": 1})), 1)
