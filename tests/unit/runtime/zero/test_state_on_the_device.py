@@ -266,12 +266,17 @@ class TestMemory(DistributedTest):
             assert held == [True, True, False, False, False]
             del engine
 
-    @pytest.mark.parametrize(("budget", "words"), [("auto", '"memory_budget": "85%"'), ("85%", "on optimizer state")])
-    def test_the_log_advises_a_budget_and_says_what_it_was_spent_on(self, budget, words):
+    def test_a_budget_is_among_the_logs_remedies_if_the_device_could_keep_the_state(self):
+        """Which remedy the log names depends on how long the step has waited."""
+        with with_a_device():
+            engine = build(with_a_budget("zero2", budget="auto"))
+            (remedy,) = (remedy for remedy in engine._first_steps.remedies if "memory_budget" in remedy.setting)
+            assert not remedy.would_help()
+            step(engine)
+            assert remedy.would_help()
+            del engine, remedy
+
+    def test_the_log_says_what_the_budget_was_spent_on(self):
         with with_a_device(), contextlib.redirect_stdout(io.StringIO()) as log:
-            engine = build(with_a_budget("zero2", budget=budget))
-            for _ in range(8):
-                step(engine)
-                dist.barrier()  # so that rank 0 has heard of the other rank's waits
-            del engine
-        assert log.getvalue().count(words) == (dist.get_rank() == 0)
+            fill(fill(build(with_a_budget("zero2"))))
+        assert log.getvalue().count("GB on optimizer state\n") == (dist.get_rank() == 0)
