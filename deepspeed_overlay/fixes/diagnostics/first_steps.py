@@ -4,6 +4,7 @@
 """Logs one line on an early step: what it waited for, the memory, and the setting that would help most."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ _STEPS_TO_RECORD = 7  # the ranks write their files at different speeds, and the
 _WORTHWHILE = 0.03  # of a step
 RECOMPUTED_SHARE = 0.25  # of compute: a recomputation is one forward, and a backward costs two
 
-_engines_by_group: dict[str, int] = {}
+_engines_by_name: Counter[str] = Counter()
 
 
 class Remedy(NamedTuple):
@@ -46,9 +47,10 @@ def larger_budget(engine: Any, cause: Cause | None, would_help: Callable[[], boo
 def watch_first_steps(engine: Any, remedies: Sequence[Remedy]) -> None:
     """Of the ``remedies`` for one cause, the best comes first."""
     group = engine.seq_data_parallel_group
-    name = str(getattr(group, "group_name", ""))
-    _engines_by_group[name] = _engines_by_group.get(name, 0) + 1
-    engine._first_steps = _FirstSteps(list(remedies), group, f"{name}/{_engines_by_group[name]}")
+    numel = sum(getattr(param, "ds_numel", param.numel()) for param in engine.module.parameters())
+    name = f"{getattr(group, 'group_name', '')}/{numel}"  # some rank may have had the fix for other engines too
+    _engines_by_name[name] += 1
+    engine._first_steps = _FirstSteps(list(remedies), group, f"{name}/{_engines_by_name[name]}")
     engine._monitoring = Monitoring() if dist.get_rank() == 0 and engine._config.monitor_config.enabled else None
 
 
