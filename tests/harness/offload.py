@@ -103,3 +103,10 @@ def as_on_stock(config, job, device_helps=True, **options):
 
 def weight_of(engine):
     return engine.module.blocks[2].up.weight
+
+
+def halves_the_state(engine):
+    master, exp_avg, _ = state = full_state(weight_of(engine))
+    utils.safe_set_full_fp32_param(weight_of(engine), master / 2)
+    utils.safe_set_full_optimizer_state(weight_of(engine), exp_avg / 2, "exp_avg")
+    return state

@@ -14,7 +14,17 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from harness import DistributedTest
 from harness.cpu_adam import REGISTERED, small_pieces
-from harness.offload import CLIPPED, JOBS, PATHS, as_on_stock, build, config_for, full_state, run, weight_of
+from harness.offload import (
+    CLIPPED,
+    JOBS,
+    PATHS,
+    as_on_stock,
+    build,
+    config_for,
+    halves_the_state,
+    run,
+    weight_of,
+)
 from harness.subject import mechanism
 from harness.training import batches, fixes_of, local_weights
 from harness.variants import UNEVEN
@@ -30,13 +40,6 @@ def sets_a_gradient(engine):
     if engine.global_steps >= 1:
         shape = getattr(weight_of(engine), "ds_shape", weight_of(engine).shape)
         utils.safe_set_full_grad(weight_of(engine), torch.full(shape, 0.0123456, device=engine.device))
-
-
-def halves_the_state(engine):
-    master, exp_avg, _ = state = full_state(weight_of(engine))
-    utils.safe_set_full_fp32_param(weight_of(engine), master / 2)
-    utils.safe_set_full_optimizer_state(weight_of(engine), exp_avg / 2, "exp_avg")
-    return state
 
 
 def hooks_adam(engine):

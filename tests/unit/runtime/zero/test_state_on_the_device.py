@@ -22,7 +22,7 @@ from harness.offload import (
     as_on_stock,
     build,
     config_for,
-    full_state,
+    halves_the_state,
     run,
     weight_of,
     with_a_device,
@@ -60,13 +60,6 @@ def fill(engine):
 
 def moments_of(engine):
     return list(engine.basic_optimizer.state.values())[0]
-
-
-def halves_the_state(engine):
-    master, exp_avg, _ = state = full_state(weight_of(engine))
-    utils.safe_set_full_fp32_param(weight_of(engine), master / 2)
-    utils.safe_set_full_optimizer_state(weight_of(engine), exp_avg / 2, "exp_avg")
-    return state
 
 
 def replaces_a_moment(engine):
