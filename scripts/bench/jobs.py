@@ -78,6 +78,7 @@ class Job:
     cpu_adam: bool = False  # in place of SGD or fused AdamW
     config: dict[str, Any] = field(default_factory=dict)  # more of the top level
     reentrant: bool = False
+    unchecked_layers: int = 0  # so many of the last layers are left out of checkpointing
     compiled: bool = False  # each trainable layer, without generating kernels
     experts: int = 0  # in each trainable layer, one to a rank
     links: list[str] = field(default_factory=lambda: ["300"])
@@ -130,11 +131,14 @@ def _on_one_gpu(job: Job, small: bool = True) -> Job:
     return replace(job, small=small, is_real=True, links=["free"])
 
 
+_VARIED = replace(_fine_tune(FINE_TUNES[""], 4), batch=(1, 8192), lengths=(2816, 8192, 512, 5376))
+
 JOBS = {
     **{f"W{count}{suffix}": _fine_tune(zero, count) for suffix, zero in FINE_TUNES.items() for count in (1, 4)},
     "W1-unchecked": replace(_fine_tune(FINE_TUNES[""], 1), checkpointing=False),
     "W1-reentrant": replace(_fine_tune(FINE_TUNES[""], 1), reentrant=True),
-    "W4-varied": replace(_fine_tune(FINE_TUNES[""], 4), batch=(1, 8192), lengths=(2816, 8192, 512, 5376)),
+    "W4-varied": _VARIED,
+    "W4-by-hand": replace(_VARIED, unchecked_layers=13),  # the most with which the longest batch fits in 70 GB
     "W1-offload": _offloaded(2, 1),
     "W1-offload3": _offloaded(3, 1),
     "W1-reflow": _offloaded(3, 1, reflow={}),

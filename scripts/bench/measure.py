@@ -1,6 +1,7 @@
 """Measures jobs on one system, in a process of its own."""
 
 import gc
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -98,7 +99,7 @@ def _measure_family(series: Series, family: Family, report: Callable[[Row], None
         for budget in (0, *budgets):
             if budgets:
                 trainer.set_budget(int(budget * 1e9))
-            timer = _timer(job, trainer, tokens, warm or budget > 0)
+            timer = _timer(job, trainer, tokens, _warm_up_steps(job, warm, budget))
             for figures in timer.rows([link for link in links for _ in range(series.turns)], steps):
                 report(
                     {"job": name, "system": series.system, "steps": steps, "budget": budget}
@@ -114,7 +115,17 @@ def _measure_family(series: Series, family: Family, report: Callable[[Row], None
     trainer.close()
 
 
-def _timer(job: Job, trainer: Trainer, tokens: torch.Tensor, warm: bool) -> Generations | WholeSteps | Passes:
+def _warm_up_steps(job: Job, engine_is_warm: bool, budget: float) -> int:
+    """The first update allocates Adam's state, and stock ZeRO-3 first follows its trace in the third micro-batch.
+
+    A new budget takes as many micro-batches to try its blocks and to fill up.
+    """
+    if budget:
+        return math.ceil(3 / job.accumulation)
+    return 1 if engine_is_warm else max(2, math.ceil(3 / job.accumulation))
+
+
+def _timer(job: Job, trainer: Trainer, tokens: torch.Tensor, warm_up: int) -> Generations | WholeSteps | Passes:
     if job.generates:
         return Generations(job, trainer, tokens)
-    return WholeSteps(job, trainer, tokens, warm) if job.whole_step else Passes(job, trainer, tokens)
+    return WholeSteps(job, trainer, tokens, warm_up) if job.whole_step else Passes(job, trainer, tokens)

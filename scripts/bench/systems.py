@@ -49,6 +49,8 @@ def build_model(job: Job, shape: dict[str, Any], device: str) -> Any:
         peft.inject_adapter_in_model(peft.LoraConfig(r=job.lora_rank, target_modules="all-linear"), model)
     if job.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": job.reentrant})
+    for layer in model.model.layers[-job.unchecked_layers :] if job.unchecked_layers else ():
+        layer.gradient_checkpointing = False
     return model.train()
 
 

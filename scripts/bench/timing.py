@@ -61,12 +61,11 @@ class WholeSteps:
     no step spent on settling.
     """
 
-    def __init__(self, job: Job, trainer: Trainer, tokens: torch.Tensor, warm: bool) -> None:
+    def __init__(self, job: Job, trainer: Trainer, tokens: torch.Tensor, warm_up: int) -> None:
         self._job, self._trainer, self._tokens = job, trainer, tokens
         self._peak = 0.0
         self._lengths = itertools.cycle(job.lengths or [job.batch[1]])
-        # The first update allocates Adam's state, and stock ZeRO-3 first follows its trace in the third micro-batch.
-        self._warm_up = 1 if warm else max(2, math.ceil(3 / job.accumulation))
+        self._warm_up = warm_up
         self.recorded: tuple[Callable[[], object], Callable[[], object]] = self._cycle, lambda: None
 
     def rows(self, links: list[str], count: int) -> Iterator[Figures]:
