@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..common import torch_private
 from ..common.memory_budget import MemoryBudget, size_of_batch
-from .late_changes import BufferWatch, WeightSample, have_weights_changed
+from .late_changes import BufferWatch, Modules, WeightSample, have_weights_changed
 from .products import Products
 from .saved_tensors import SavedTensors, ViewFinder
 from .trial import Trial, has_only_plain_tensors
@@ -48,6 +48,7 @@ class _Record:
     may_keep: bool | None = None  # None until Note [Trial] has a verdict
     steps_with_a_trial: set[int] = field(default_factory=set)
     most_bytes: int = 0  # that one call has needed
+    is_a_guess: bool = True  # those bytes are, until the block has been kept once
 
 
 class Activations:
@@ -57,7 +58,7 @@ class Activations:
         self,
         blocks: Sequence[torch.nn.Module],
         budget: MemoryBudget,
-        view_finder_of: Callable[[Any], ViewFinder | None],
+        view_finder_of: Callable[[Modules], ViewFinder | None],
     ) -> None:
         """``view_finder_of`` gives None for a running block whose recomputation may have collectives."""
         # These count the latest forward's blocks that have passed their trials.
@@ -121,7 +122,8 @@ class Activations:
         self._budget.expect_also(size_of_batch(inputs[0], ("the input of a block",)))
         self._make_room()
         may_skip = torch_private.is_checkpointing() and id(block) not in self._communicating
-        find_view = self._view_finder_of(block) if may_skip else None
+        modules = list(block.modules())  # once, since with adapters a walk takes a twentieth of the block's host time
+        find_view = self._view_finder_of(modules) if may_skip else None
         record = self._records.setdefault(_Case(id(block), block.training, find_view is not None), _Record())
         if record.may_keep is None and len(record.steps_with_a_trial) < _MOST_TRIALS and has_only_plain_tensors(block):
             record.steps_with_a_trial.add(self._releases)
@@ -133,12 +135,12 @@ class Activations:
         self.wanted_bytes = max(self.wanted_bytes, self._wanted_in_this_pass)
         if not record.may_keep or self._is_full or not self._room():
             return contextlib.nullcontext()
-        params = list(block.parameters())
+        params = [param for module in modules for param in module._parameters.values() if param is not None]
         if find_view is None:
             by_block[id(block)] = record, (products := Products())
-            return self._keeping(block, params, record, products)
+            return self._keeping(modules, params, record, products)
         uncounted = [tensor.untyped_storage().data_ptr() for tensor in (*inputs, *params)]
-        return self._keeping(block, params, record, SavedTensors(find_view, uncounted))
+        return self._keeping(modules, params, record, SavedTensors(find_view, uncounted))
 
     @contextlib.contextmanager
     def _trying(self, record: _Record, trial: Trial, keeps_saved_tensors: bool) -> Iterator[None]:
@@ -148,18 +150,18 @@ class Activations:
 
     @contextlib.contextmanager
     def _keeping(
-        self, block: Any, params: list[Any], record: _Record, kept: SavedTensors | Products
+        self, modules: Modules, params: list[Any], record: _Record, kept: SavedTensors | Products
     ) -> Iterator[None]:
         """While it runs, a block holds no more than its recomputation would. So it is weighed only afterwards."""
-        collectives, buffers = torch_private.count_collectives(), BufferWatch(block)
+        collectives, buffers = torch_private.count_collectives(), BufferWatch(modules)
         is_worth_keeping = False
         try:
             with kept.recording():
                 yield
-            record.most_bytes = max(record.most_bytes, kept.nbytes)
+            self._note_size(record, kept.nbytes)
             record.may_keep = not buffers.have_changed()
             if isinstance(kept, SavedTensors) and torch_private.count_collectives() != collectives:
-                self._communicating.add(id(block))
+                self._communicating.add(id(modules[0]))
             elif record.may_keep:
                 self._is_full = (held := self.held_bytes() + kept.nbytes) > self._room()
                 is_worth_keeping = not self._is_full
@@ -184,6 +186,13 @@ class Activations:
         finally:
             if isinstance(replay, Trial):
                 record.may_keep = replay.has_passed and record.may_keep is not False
+
+    def _note_size(self, record: _Record, nbytes: int) -> None:
+        """A guess that is too high would go on reserving room which the budget's other uses could have."""
+        if record.is_a_guess:
+            self._wanted_in_this_pass += nbytes - record.most_bytes
+            self.wanted_bytes, record.most_bytes, record.is_a_guess = self._wanted_in_this_pass, nbytes, False
+        record.most_bytes = max(record.most_bytes, nbytes)
 
     def _room(self) -> int:
         if self._may_keep and self._budget.is_in_a_larger_pass:

@@ -15,6 +15,7 @@ from ..common.settings import switched_off
 from ..common.torch_private import compiler_in_use
 from ..diagnostics.first_steps import add_gauge, add_remedy, larger_budget
 from .activations import Activations
+from .late_changes import Modules
 from .saved_tensors import ViewFinder
 from .savings import OptimizerState
 from .spending import Spending
@@ -40,7 +41,7 @@ def set_up_budget(engine: Any, optimizer: Any) -> None:
         return
     cache = hooks and hooks.phases.cache
     budget = cache.budget if cache else MemoryBudget(bytes_allowed(setting), trains=True)
-    view_finder_of: Callable[[Any], ViewFinder | None] = hooks.view_finder_of if hooks else _finding_no_views
+    view_finder_of: Callable[[Modules], ViewFinder | None] = hooks.view_finder_of if hooks else _finding_no_views
     # Stock's gathers would have to record their order anew whenever a recomputation came or went.
     if forward_communicates(engine) or (coordinator is not None and not hooks):
         view_finder_of = _always_recomputing
@@ -63,12 +64,12 @@ def _is_checkpointed(module: Any) -> bool:
     return any(vars(module).get(f"{kind}_checkpointing") is True for kind in ("gradient", "activation"))
 
 
-def _finding_no_views(block: Any) -> ViewFinder:
+def _finding_no_views(modules: Modules) -> ViewFinder:
     """ZeRO-1/2's weights stay in memory, so a view of one is kept like any other tensor."""
     return lambda tensor: None
 
 
-def _always_recomputing(block: Any) -> None:
+def _always_recomputing(modules: Modules) -> None:
     return None
 
 

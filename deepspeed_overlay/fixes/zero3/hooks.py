@@ -10,7 +10,7 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -141,13 +141,16 @@ class ModuleHooks:
             return Activity("step" if phase == Phase.STEP else "forward", module)
         return None
 
-    def view_finder_of(self, module: Any) -> Callable[[torch.Tensor], Callable[[], torch.Tensor] | None] | None:
-        """For a module whose forward is running. None unless one group has all of its weights."""
+    def view_finder_of(
+        self, modules: Sequence[Any]
+    ) -> Callable[[torch.Tensor], Callable[[], torch.Tensor] | None] | None:
+        """For a module whose forward is running, and then those inside it. None unless one group has all weights."""
+        module, *parts = modules
         if not self._in_forward or self._in_forward[-1].module is not module:
             return None
         if (call := self._in_forward[-1].call).group is None or not call.inputs:
             return None
-        with_weights = (part for part in module.modules() if part is not module and part._parameters)
+        with_weights = (part for part in parts if part._parameters)
         return view_finder(call.params) if all(id(part) in call.group.members for part in with_weights) else None
 
     def fetch_looked_up(self, param: Zero3Param) -> bool:

@@ -199,6 +199,15 @@ class TestMemory(DistributedTest):
         gc.collect()
         assert reference() is None
 
+    @pytest.mark.parametrize("is_frozen", [False, True])
+    def test_activations_reserve_only_what_they_take(self, is_frozen):
+        with simulate(), engine_for(config_for(3, ROOMY), frozen if is_frozen else Model) as engine:
+            for _ in range(7):
+                trains(8)(engine)
+                engine.step()
+            spending = engine._spending
+            assert spending.budget.reserved_for_activations == spending.activations.bytes_kept > 0
+
     @pytest.mark.parametrize(
         ("stage", "budget", "words"),
         [
