@@ -45,10 +45,13 @@ def host(own_rank=None):
         _kill(children)
 
 
+def start_method():
+    return "spawn" if torch.cuda.is_initialized() else "fork"  # importing an older DeepSpeed initialises CUDA
+
+
 def _fork(generation, rank, world_size, launched):
     local_rank = int(os.environ["LOCAL_RANK"]) if launched else rank
-    method = "spawn" if torch.cuda.is_initialized() else "fork"  # importing an older DeepSpeed initialises CUDA
-    child = multiprocessing.get_context(method).Process(
+    child = multiprocessing.get_context(start_method()).Process(
         target=rank_process.serve, args=(generation, rank, local_rank, world_size)
     )
     child.start()

@@ -57,6 +57,8 @@ def run(engine, steps, before_step=lambda engine: None, after_step=lambda engine
     for batch in batches(steps * engine.gradient_accumulation_steps(), engine.get_data_types()[0]):
         seen.append(loss := engine(batch))
         engine.backward(loss)
+        if engine.optimizer.offloaded_update is None:  # stock's gradients may still be on their way to the host
+            get_accelerator().synchronize()
         if is_last := engine.is_gradient_accumulation_boundary():
             seen.append(before_step(engine))
         engine.step()

@@ -13,12 +13,12 @@ def main():
     if "RANK" not in os.environ:
         sys.exit("Start this with the deepspeed launcher, or run pytest instead.")
     import pytest
-    from harness.host import host
+    from harness.host import host, start_method
 
     rank = int(os.environ["RANK"])
     if rank != 0:
         return host(rank)
-    own_host = multiprocessing.get_context("fork").Process(target=host, args=(rank,))
+    own_host = multiprocessing.get_context(start_method()).Process(target=host, args=(rank,))
     own_host.start()
     try:
         options = [option for option in sys.argv[1:] if not option.startswith("--local_rank")]

@@ -11,7 +11,7 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage
 
 from ...fixes.common import upstream_state
 from ...fixes.repairs import leaf_gradients
-from ...seams import ANY, FREE, RELEASE, RING, Stock, mangled
+from ...seams import ANY, FREE, OFFLOAD, RELEASE, RING, Stock, mangled
 from ..obstacles import LAST_TO_SHOW_ITS_RUNNING_SUM
 
 _BUCKET = mangled(Stage3, "__ipg_bucket_flat_buffer")
@@ -24,10 +24,8 @@ def _destroy_if_owned(self: Any) -> None:
 
 
 FREE.up_to("0.17.0").supply(DeepSpeedEngine, "__del__", _destroy_if_owned)
-RING.up_to("0.17.0").supply(
-    Stage2,
-    "update_offload_overflow_tracker_for_param_grad",
-    lambda self, param: self.update_overflow_tracker_for_param_grad(param),
+OFFLOAD.up_to("0.17.0").move(
+    Stage2, "update_offload_overflow_tracker_for_param_grad", "update_overflow_tracker_for_param_grad"
 )
 
 

@@ -136,3 +136,5 @@ FREE.up_to("0.19.9").derive(Coordinator, "__params_to_release", _cached_per_coor
 OFFLOAD.up_to("0.19.9").move(Stage3, "_can_copy_back_from_cpu_adam", None)
 # These releases keep a buffer for each weight, which the repair offloaded_sums takes from the gradient where it can.
 OFFLOAD.up_to("0.19.9").replace(upstream_state, "keep_host_sums_in", lambda optimizer, buffers: None)
+OFFLOAD.up_to("0.19.9").replace(upstream_state, "is_in_the_accumulator", lambda optimizer, param_id: False)
+OFFLOAD.up_to("0.19.9").replace(upstream_state, "ids_with_host_sums", lambda optimizer: None)

@@ -51,3 +51,14 @@ def ids_with_gradients(optimizer: Any) -> set[int] | None:
 def keep_host_sums_in(optimizer: Any, buffers: list[Any]) -> None:
     """Gives an offloaded ZeRO-1/2 optimizer each group's memory for the sums between a step's micro-batches."""
     optimizer.accumulated_grads_in_cpu = buffers
+
+
+def ids_with_host_sums(optimizer: Any) -> set[int] | None:
+    """The weights that have had a gradient in this step, if that optimizer zeroes the others' after each step."""
+    begun: set[int] = optimizer._offload_accumulated_param_ids
+    return begun
+
+
+def is_in_the_accumulator(optimizer: Any, param_id: int) -> bool:
+    """Whether that memory has the sum which the optimizer is about to copy to the master partition's gradient."""
+    return param_id not in optimizer._offload_partition_only_param_ids

@@ -10,10 +10,15 @@ Note [16-bit gradients]
     scaled after a step, and can zero it without losing the sum so far. So the first time that a script uses a
     gradient, all of them go back to fp32 for good. ``safe_get_*`` and ``safe_set_*`` tell us of that, and so does a
     class that each ``.grad`` has until then.
+
+Note [Zeroing later]
+    After a step, ZeRO-1/2 zeroes its gradients on the host, which takes a tenth of the step. The next backward
+    overwrites nearly all of them, so we zero only what it has left alone.
 """
 
+import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -53,6 +58,7 @@ class HostGradients:
         self.is_stepping = False
         self._factor = 1.0
         self._versions_at_step: list[int] = []
+        self._await_zeroing = False  # Note [Zeroing later]
         for master, buffer in buffers.items():
             master.grad.data = buffer
             master.grad.__class__, master.grad.ds_owner = _In16Bits, weakref.ref(self)
@@ -87,16 +93,31 @@ class HostGradients:
         was_upcast_unfinished = master in self._upcast_in_this_step and not optimizer.norm_for_param_grads
         if master not in self._buffers and not was_upcast_unfinished:
             return 1.0
-        for number in map(optimizer.get_param_id, params):
-            if number not in optimizer.norm_for_param_grads:
-                *_, place, numel = optimizer.grad_position[number]
-                master.grad[place : place + numel].zero_()
+        _zero_all_but(optimizer.norm_for_param_grads, optimizer, master, params)
         return self._factor if master in self._buffers else 1.0
 
     def begin_zero12_backward(self, optimizer: Any) -> None:
         """Stock keeps a finished sum apart from further micro-batches, and a step may yet apply that sum."""
         if optimizer.norm_for_param_grads and not upstream_state.at_boundary(optimizer):
             self._upcast()
+
+    def has_zero12_sum(self, optimizer: Any, param: Any) -> bool:
+        """Whether DeepSpeed has sent this weight's sum to the accumulation buffer, and that is the gradient itself."""
+        return bool(self._buffers) and upstream_state.is_in_the_accumulator(optimizer, optimizer.get_param_id(param))
+
+    def end_zero12_backward(self, optimizer: Any) -> None:
+        """Call once its gradients are on the host. See Note [Zeroing later]."""
+        if self._await_zeroing:
+            written = upstream_state.ids_with_host_sums(optimizer) or ()
+            for master, params in zip(self._buffers, optimizer.params_in_partition, strict=False):
+                _zero_all_but(written, optimizer, master, params)
+            self._await_zeroing = False
+
+    def put_off_zeroing(self, optimizer: Any) -> bool:
+        """Returns whether ZeRO-1/2 may leave the gradients as they are after this step. See Note [Zeroing later]."""
+        is_zeroed_on_stock = upstream_state.ids_with_host_sums(optimizer) is not None
+        self._await_zeroing = self.is_stepping and bool(self._buffers) and is_zeroed_on_stock
+        return self._await_zeroing
 
     def begin_step(self) -> None:
         self._factor, self.is_stepping = 1.0, True
@@ -114,16 +135,35 @@ class HostGradients:
         if not self._buffers:
             return
         get_accelerator().synchronize()  # the last of them may still be on their way
-        factor = self._factor if self._versions() == self._versions_at_step else 1.0
+        are_as_after_the_step = self._versions() == self._versions_at_step
         for master, buffer in list(self._buffers.items()):
             with torch.inference_mode(False):  # training goes on to write to it
-                master.grad.data = pinned.zeros(len(buffer), torch.float32, self._is_pinned).copy_(buffer).mul_(factor)
+                gradient = pinned.zeros(len(buffer), torch.float32, self._is_pinned)
+            if not (are_as_after_the_step and self._await_zeroing):
+                gradient.copy_(buffer).mul_(self._factor if are_as_after_the_step else 1.0)
+            master.grad.data = gradient
             master.grad.__class__ = torch.Tensor
             del self._buffers[master], master.grad.ds_owner
             self._upcast_in_this_step.add(master)
 
     def _versions(self) -> list[int]:
         return [version_of(tensor) for master, buffer in self._buffers.items() for tensor in (master.grad, buffer)]
+
+
+def _zero_all_but(param_ids: Collection[int], optimizer: Any, master: Any, params: Iterable[Any]) -> None:
+    """``params`` are the weights of this master partition."""
+    for number in map(optimizer.get_param_id, params):
+        if number not in param_ids:
+            *_, place, numel = optimizer.grad_position[number]
+            master.grad[place : place + numel].zero_()
+
+
+def any_norm_overflowed(optimizer: Any) -> bool:
+    """Stands for ZeRO-1/2's check of each offloaded gradient, which takes 13 kernels and makes the host wait.
+
+    The norms are in fp64, so a norm is finite exactly if its gradient is.
+    """
+    return not math.isfinite(sum(map(float, optimizer.norm_for_param_grads.values())))
 
 
 class GradientFragments(list[slice]):

@@ -204,6 +204,8 @@ class Reducer:
         self._accumulated.hand_to_deepspeed()
         epilogue()
         self._optimizer._wait_for_offload_copies()  # safe_get_full_grad reads them from the host
+        if (update := getattr(self._optimizer, "offloaded_update", None)) is not None:
+            update.gradients.end_zero12_backward(self._optimizer)
 
 
 def _nothing_reads_gradients_yet(optimizer: Any) -> bool:

@@ -8,6 +8,7 @@ from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 
 from ...fixes.guards.backward_hooks import run_last
+from ...fixes.offload.gradients import any_norm_overflowed
 from ...fixes.offload.update import with_offloaded_update
 from ...fixes.zero12.update import flat_master_gradient, norms_in_place_of, overflowed
 from ...seams import ANY, OFFLOAD, RING, Stock, underneath
@@ -186,10 +187,38 @@ def keeping_the_old_weights(stock: Stock, self: Any, group: int) -> None:
 
 
 @OFFLOAD.around(Optimizer, "reset_cpu_buffers")
-def with_the_partitions_restored(stock: Stock, self: Any) -> None:
+def without_zeroing(stock: Stock, self: Any) -> None:
+    """Where the zeroing can wait, it is shown no partitions."""
     if self.offloaded_update is not None and self.offloaded_update.is_stepping:
         self._hidden_partitions.close()
-    stock(self)
+    masters = self.single_partition_of_fp32_groups
+    if self.offloaded_update is not None and self.offloaded_update.gradients.put_off_zeroing(self):
+        self.single_partition_of_fp32_groups = []
+    try:
+        stock(self)
+    finally:
+        self.single_partition_of_fp32_groups = masters
+
+
+@OFFLOAD.around(Optimizer, "async_inplace_copy_grad_to_fp32_buffer_from_gpu")
+def without_a_second_copy(stock: Stock, self: Any, param: Any) -> None:
+    if self.offloaded_update is not None and self.offloaded_update.gradients.has_zero12_sum(self, param):
+        self.clear_grad_attribute(param)
+    else:
+        stock(self, param)
+
+
+@OFFLOAD.around(Optimizer, "update_offload_overflow_tracker_for_param_grad")
+def leaving_it_to_the_norms(stock: Stock, self: Any, param: Any) -> None:
+    if self.offloaded_update is None:
+        stock(self, param)
+
+
+@OFFLOAD.around(Optimizer, "has_overflow")
+def going_by_the_norms(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self.offloaded_update is not None:
+        self.local_overflow |= any_norm_overflowed(self)
+    return stock(self, *args, **kwargs)
 
 
 @OFFLOAD.around(Optimizer, "_get_offload_gradient_dict")

@@ -50,6 +50,8 @@ def hooks_adam(engine):
 
     if engine.global_steps == 2:
         engine.basic_optimizer.register_step_post_hook(clamp)
+        if engine.optimizer.offloaded_update is None:  # on a GPU, stock ZeRO-3 would copy the weights before the hook
+            engine.optimizer._can_copy_back_from_cpu_adam = lambda _: False
 
 
 def steps_adam_itself(engine):
@@ -172,6 +174,53 @@ class TestOffloadedUpdate(DistributedTest):
                 group["params"][0].grad.add_(0.01)
 
         as_on_stock(config_for("zero2"), lambda make: run(make(), 2, add_noise), model={"skipped": [0, 3]})
+
+    @pytest.mark.parametrize("accumulation", [1, 2])
+    @pytest.mark.parametrize("reads", ["nothing", "after_the_step", "after_a_backward", "a_slice"])
+    def test_a_weight_that_falls_idle_has_no_earlier_steps_gradient(self, reads, accumulation):
+        """With a hook, gradients go on demand. Otherwise an idle weight's bucket would be sent with zeros."""
+
+        def job(make):
+            (engine := make()).module.blocks[3].up.weight.register_hook(lambda gradient: gradient)
+            run(engine, 1)
+            engine.module.skipped = [0, 1]
+            masters = [group["params"][0] for group in engine.optimizer.param_groups]
+            seen = [master.grad.float().clone() for master in masters] if reads == "after_the_step" else []
+            for batch in batches(accumulation, torch.bfloat16):
+                engine.backward(engine(batch))
+                get_accelerator().synchronize()
+                if reads == "after_a_backward":
+                    utils.safe_get_full_grad(weight_of(engine))
+                if reads == "a_slice" and engine.is_gradient_accumulation_boundary():
+                    seen += [master.grad[:].float().clone() for master in masters]
+                engine.step()
+            return seen, local_weights(engine)
+
+        as_on_stock(config_for("zero2", {**CLIPPED, "gradient_accumulation_steps": accumulation}), job)
+
+    @pytest.mark.parametrize("accumulation", [1, 2])
+    def test_a_zero2_sum_crosses_to_the_host_once_and_is_not_zeroed_there(self, accumulation):
+        with small_pieces():
+            run(engine := build(config_for("zero2", {**CLIPPED, "gradient_accumulation_steps": accumulation})), 1)
+            gradients = [master.grad[:] for master in engine.basic_optimizer.state]
+            host, written = {gradient.untyped_storage().data_ptr() for gradient in gradients}, []
+
+            def noting(method):
+                def call(tensor, *args, **kwargs):
+                    written.append(
+                        len(tensor) if tensor.dim() and tensor[:].untyped_storage().data_ptr() in host else 0
+                    )
+                    return method(tensor, *args, **kwargs)
+
+                return call
+
+            with mock.patch.multiple(torch.Tensor, copy_=noting(torch.Tensor.copy_), zero_=noting(torch.Tensor.zero_)):
+                for batch in batches(accumulation, torch.bfloat16):
+                    engine.backward(engine(batch))
+                    engine.step()
+            numel = sum(map(len, gradients))
+            del engine, gradients
+        assert sum(written) == pytest.approx(accumulation * numel, rel=0.02)
 
     def test_a_zero3_gradient_is_not_fetched_back_from_the_host(self):
         with small_pieces():
