@@ -3,8 +3,8 @@
 # DeepSpeed Team
 """Takes reduced gradients to an offloaded ZeRO-1/2 optimizer.
 
-DeepSpeed's code for that makes the host wait: for each copy unless the memory is pinned, and before it adds to
-an earlier sum. So under overlap it runs on a thread and a stream of its own. Nothing else touches the offloaded gradients
+DeepSpeed's code for that makes the host wait: for each copy unless the memory is pinned, and before it adds to an
+earlier sum. So under overlap it runs on a thread and a stream of its own. Nothing else touches the offloaded gradients
 until backward has waited for all of the copies.
 """
 
