@@ -43,7 +43,7 @@ def parse(argv: Sequence[str], prog: str) -> argparse.Namespace:
     built_in = [
         add("--model", metavar="NAME_OR_FOLDER", help="a transformers model (default: a small Llama)"),
         add("--config", metavar="FILE", type=Path, help="as for `ds_overlay status` (default: ZeRO-3)"),
-        add("--ranks", metavar="N", type=int, help="processes (default: one for each GPU, and at least 2)"),
+        add("--ranks", metavar="N", type=count, help="processes (default: one for each GPU, or 2 if ZeRO needs them)"),
         add("--sequence-length", metavar="N", type=count, help="tokens (default: 128)"),
         add("--batch-size", metavar="N", type=count, help="sequences in a micro-batch (default: the config's)"),
         add("--accumulation", metavar="N", type=count, help="micro-batches in a step (default: the config's, to 4)"),
@@ -58,8 +58,6 @@ def parse(argv: Sequence[str], prog: str) -> argparse.Namespace:
     if args.command is None:
         if args.timeout is not None:
             parser.error("--timeout is for a launch command, which goes after --")
-        if args.ranks is not None and args.ranks < 2:
-            parser.error(f"--ranks must be at least 2, for ZeRO to have something to partition; got {args.ranks}")
     elif not args.command:
         parser.error("no command follows --")
     elif given := [option.option_strings[0] for option in built_in if getattr(args, option.dest) is not None]:

@@ -18,7 +18,7 @@ from ..fixes.common.settings import BLOCK, BUDGET_VARIABLE, required, switched_o
 from ..observe import RECORD_VARIABLE
 from . import CompareError, arguments, command, launch
 from .comparison import AGREE, ERROR, Comparison
-from .config import DEFAULT_CONFIG, fit_config
+from .config import DEFAULT_CONFIG, fit_config, offloads_optimizer
 from .config_file import read_config
 from .job import CommandJob, Job, Run
 from .model import find_model
@@ -135,7 +135,9 @@ def _prepare(args: argparse.Namespace, notes: list[str]) -> Job:
     from .device import find_machine  # imports torch, which --help and the errors above needn't wait for
 
     machine = find_machine()
-    ranks = args.ranks or max(machine.cards, 2)
+    fewest = 1 if offloads_optimizer(original) else 2
+    if (ranks := args.ranks or max(machine.cards or 2, fewest)) < fewest:
+        raise CompareError("--ranks must be at least 2 without offload, for ZeRO to have something to partition")
     if ranks > (most := max(machine.cards, _MAX_SHARING_RANKS)):
         raise CompareError(f"--ranks can be at most {most} on this machine; got {ranks}")
     model = find_model(args.model, args.sequence_length, needs_peft=args.lora is not None)

@@ -52,6 +52,12 @@ def fit_config(
     return config, notes
 
 
+def offloads_optimizer(config: Config) -> bool:
+    """To the CPU, by the present key or the deprecated one."""
+    zero, offload = (_locate(config, f"zero_optimization.{path}")[0] for path in ("stage", "offload_optimizer.device"))
+    return offload.get("device") == "cpu" or _unquoted(zero.get("cpu_offload")) is True
+
+
 def _normalize(config: Config) -> None:
     """Checks what the comparison itself reads. DeepSpeed checks the rest."""
     for path in _BLOCKS:
@@ -140,14 +146,17 @@ def _resolve_auto(config: Config, hidden_size: int, machine: Machine, steps: int
 
 
 def _choose_optimizer(config: Config, machine: Machine) -> Iterator[str]:
-    """DeepSpeed's own Adam is compiled on first use. PyTorch's fused one isn't, and needs no temporaries either."""
+    """DeepSpeed's own Adam is compiled on first use. PyTorch's fused one isn't, and needs no temporaries either.
+
+    An offloaded job keeps DeepSpeedCPUAdam, since its update is what the fixes change.
+    """
     optimizer = config.setdefault("optimizer", {})
     name = optimizer.get("type")
     if name is None or (str(name).lower() in _COMPILED_OPTIMIZERS and not machine.cards):
         optimizer.update(type="AdamW", params={"lr": _LEARNING_RATE})
         if name is not None:
             yield f"AdamW stands in for {name}, which DeepSpeed would have to compile"
-    if str(optimizer["type"]).lower() in ("adam", "adamw"):
+    if str(optimizer["type"]).lower() in ("adam", "adamw") and not offloads_optimizer(config):
         params = {key: value for key, value in optimizer.get("params", {}).items() if key in _ADAM_PARAMS}
         optimizer["params"] = {**params, "torch_adam": True, "fused": True}
     config["zero_allow_untested_optimizer"] = True

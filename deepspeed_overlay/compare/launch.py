@@ -52,6 +52,7 @@ def rank_environment(job: Job, rank: int, fixes: bool, budget: str | None = None
         DS_ACCELERATOR="cuda" if cards else "cpu",
         RANK=str(rank),
         WORLD_SIZE=str(job.ranks),
+        PATH=os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)]),  # ninja, to compile CPU Adam
         HF_HUB_OFFLINE="1",  # the model is in the cache by now
     )
     if sys.platform == "linux":

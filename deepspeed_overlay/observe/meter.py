@@ -61,7 +61,7 @@ class Meter:
             "peak_bytes": self._peak,
             "step_times": [b - a if isinstance(a, float) else a.elapsed_time(b) / 1e3 for a, b in timed],
             "weights": self._weights.results(engine),
-            "has_the_fix": getattr(engine.optimizer, "reducer", None) is not None,  # either stage's fix sets it
+            "has_the_fix": any(getattr(engine.optimizer, name, None) for name in ("reducer", "offloaded_update")),
         }
 
     def _now(self) -> Any:

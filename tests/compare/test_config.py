@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from deepspeed_overlay.compare import CompareError
+from deepspeed_overlay.compare import CompareError, arguments, cli
 from deepspeed_overlay.compare.config import fit_config
 from deepspeed_overlay.compare.config_file import read_config
 from deepspeed_overlay.compare.job import Machine
@@ -108,6 +108,15 @@ def test_batch_fits_the_ranks_and_each_change_is_noted(stated, ranks, expected, 
 @pytest.mark.parametrize("config", [{}, {"optimizer": {"type": "Adam"}}, {"optimizer": {"type": "Lamb"}}])
 def test_optimizer_needs_no_compiler(config):
     assert fit(config)[0]["optimizer"]["params"]["torch_adam"] is True
+
+
+@pytest.mark.parametrize("zero", [{"offload_optimizer": {"device": "cpu"}}, {"cpu_offload": True}])
+@pytest.mark.parametrize(("cards", "ranks"), [(0, 2), (1, 1), (4, 4)])
+def test_an_offloaded_job_keeps_cpu_adam_and_has_one_gpu_to_itself(zero, cards, ranks, monkeypatch, tmp_path):
+    (path := tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 2, **zero}}))
+    monkeypatch.setattr("deepspeed_overlay.compare.device.find_machine", lambda: Machine(cards))
+    job = cli._prepare(arguments.parse(["--config", str(path)], "compare"), [])
+    assert job.ranks == ranks and "torch_adam" not in job.config["optimizer"]["params"]
 
 
 def test_keeps_an_optimizer_of_pytorchs():
