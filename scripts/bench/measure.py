@@ -44,6 +44,7 @@ class Series:
     recordings: Path | None
     budgets: list[float]  # GB, each in turn, after a run with none
     turns: int  # how often each row is measured
+    warm_up: int  # the fewest steps before a whole step is timed
     machine: Machine | None  # the model of the only link, if that is a machine
 
 
@@ -99,7 +100,7 @@ def _measure_family(series: Series, family: Family, report: Callable[[Row], None
         for budget in (0, *budgets):
             if budgets:
                 trainer.set_budget(int(budget * 1e9))
-            timer = _timer(job, trainer, tokens, _warm_up_steps(job, warm, budget))
+            timer = _timer(job, trainer, tokens, max(_warm_up_steps(job, warm, budget), 0 if warm else series.warm_up))
             for figures in timer.rows([link for link in links for _ in range(series.turns)], steps):
                 report(
                     {"job": name, "system": series.system, "steps": steps, "budget": budget}

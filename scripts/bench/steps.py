@@ -40,6 +40,7 @@ def parse_arguments() -> argparse.Namespace:
         "--hop", type=float, default=10, metavar="US", help="a machine's latency for each rank of a ring"
     )
     parser.add_argument("--steps", type=int, help="steps to take the median of (default: 3 for W and L, else 5)")
+    parser.add_argument("--warm-up", type=int, default=0, metavar="STEPS", help="of an engine, if more than it needs")
     parser.add_argument(
         "--turns", type=int, default=1, help="if above 1, the systems of a job share the GPU and take that many turns"
     )
@@ -120,7 +121,7 @@ def _plan_on(args: argparse.Namespace, links: list[str] | None, machine: Machine
             for system in args.systems
         }
         every = [
-            Series(families_of(jobs[s]), stage3, real, s, *shared, args.budgets, args.turns, machine)
+            Series(families_of(jobs[s]), stage3, real, s, *shared, args.budgets, args.turns, args.warm_up, machine)
             for s in jobs
             if jobs[s]
         ]

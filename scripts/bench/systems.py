@@ -96,6 +96,10 @@ def with_deepspeed(job: Job, model: Any, overlay_block: dict[str, Any]) -> Train
         **job.config,
     }
     params = _with_experts(job, model) if job.experts else [p for p in model.parameters() if p.requires_grad]
+    if job.whole_step and job.zero["stage"] < 3 and not job.is_real:
+        # The emulated peers send as many changed weights as this rank. So it must not own the embedding, of which a
+        # step changes only a few rows.
+        params.insert(len(params) // 4, params.pop(0))
     for layer in _trainable_layers(job, model) if job.compiled else ():
         layer.compile(backend="aot_eager")
     torch.compiler.reset()

@@ -63,7 +63,7 @@ class WholeSteps:
 
     def __init__(self, job: Job, trainer: Trainer, tokens: torch.Tensor, warm_up: int) -> None:
         self._job, self._trainer, self._tokens = job, trainer, tokens
-        self._peak = 0.0
+        self._vocabulary, self._peak = int(tokens.max()) + 1, 0.0
         self._lengths = itertools.cycle(job.lengths or [job.batch[1]])
         self._warm_up = warm_up
         self.recorded: tuple[Callable[[], object], Callable[[], object]] = self._cycle, lambda: None
@@ -99,7 +99,8 @@ class WholeSteps:
         self._forward()
 
     def _forward(self) -> None:
-        tokens = self._tokens[:, : next(self._lengths)]
+        """On a repeated batch, every step would change as many weights as the first does."""
+        tokens = torch.randint_like(self._tokens, self._vocabulary)[:, : next(self._lengths)]
         self._loss: torch.Tensor = self._trainer.forward(input_ids=tokens, labels=tokens)[0]
 
     def _finish_step(self) -> None:

@@ -74,12 +74,18 @@ class ByNodeSender(BucketSender):
             shards = self._reduce_within_the_node(bucket, buffer, ranges)
         for shard in shards:  # Note [Both directions at once]
             if self._waiting and self._waiting[-1].owning_node != shard.owning_node:
-                self._send_across([self._waiting.pop(), shard])
+                self._send_across([*self._take_partner(shard), shard])
             elif sum(each.tensor.nbytes for each in (*self._waiting, shard)) <= self._most_waiting_bytes:
                 self._waiting.append(shard._replace(buffer=None))
             else:
                 self._send_across([shard])
         self._let_go(buffer, bucket.nbytes)
+
+    def _take_partner(self, shard: _Shard) -> list[_Shard]:
+        """The largest waiting shard up to twice this size, if any. So the LM head's waits on for the embedding's."""
+        sizes = {len(each.tensor): index for index, each in enumerate(self._waiting)}
+        fitting = [size for size in sizes if size <= 2 * len(shard.tensor)]
+        return [self._waiting.pop(sizes[max(fitting)])] if fitting else []
 
     def _ranges_by_node(self, bucket: Bucket) -> dict[int, range]:
         """The range of ``bucket`` that covers each node's spans. There are none if it is better sent flat."""

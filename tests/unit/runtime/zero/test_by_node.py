@@ -78,14 +78,16 @@ class TestTwoByTwo(DistributedTest):
             weights = trained(config, Routed, some_blocks, 6)
         torch.testing.assert_close(weights, in_plain_torch(config, Routed, some_blocks, 6), rtol=1e-4, atol=1e-6)
 
-    def test_two_nodes_send_in_both_directions_at_once(self):
+    @pytest.mark.parametrize("widths", [(1, 1, 1, 1), (4, 1, 4, 1), (1, 4, 1, 4)], ids=str)
+    def test_two_nodes_send_as_much_in_both_directions_at_once(self, widths):
         config = by_node(make_config(2, gradient_accumulation_steps=1), **ROOM_TO_WAIT)
-        with on_nodes(2), engine_for(config, {"hidden": (WIDTH,) * 4, "bias": False}) as engine:
+        with on_nodes(2), engine_for(config, {"hidden": [WIDTH * w for w in widths], "bias": False}) as engine:
             for batch in batches(2):
                 with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
                     forward_backward(engine, batch)
                 engine.step()
-        assert [(len(call.args[0]), len(call.args[1])) for call in exchange.mock_calls] == [(LAYER // 2,) * 2] * 4
+        received, sent = ([len(call.args[side]) for call in exchange.mock_calls] for side in (0, 1))
+        assert received == sent and sum(sent) == sum(widths) * LAYER // 2
 
     @pytest.mark.parametrize("stage", [2, 3])
     def test_a_rank_with_another_setting_is_named(self, stage):

@@ -18,7 +18,7 @@ def kernels_run_past_the_next_launch(config, model, trace_file):
     On rank 1, which owns the first buckets. A small one can leave a rank before its owner is there.
     """
     with engine_for(config, model) as engine:
-        *warm_ups, batch = batches(3)
+        *warm_ups, batch = batches(5)  # the compiler makes hooks, after which the ranks wait for two more steps
         for warm_up in warm_ups:  # loading a kernel for the first time can wait for the device
             forward_backward(engine, warm_up)
             engine.step()
