@@ -48,7 +48,6 @@ LIKELY_CATCHERS = {
     "reducer.py": "zero3_backward offloaded",
     "shard_fence.py": "stock_gather",
     "visible_gradients.py": "several_streams hook_reads",
-    "weight_sync.py": "test_weights",
     "Status.accumulates": "accumulates_nothing",
     "Status.begins_pass": "between_backwards",
     "Status.frozen": "frozen",

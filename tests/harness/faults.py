@@ -11,7 +11,7 @@ from deepspeed.accelerator import get_accelerator
 from simulator import simulate
 from simulator.collectives import COALESCED, COALESCED_REDUCTION, DIRECT
 
-from .models import WIDTH, stall
+from .models import stall
 from .subject import mechanism
 
 
@@ -39,16 +39,6 @@ def late_collectives(names, milliseconds):
 def coalescing():
     """Coalesce the tests' small weights, as a real model's large ones are."""
     return mock.patch.object(mechanism("common.collectives"), "_COALESCED_BYTES_PER_RANK", 64)
-
-
-@contextlib.contextmanager
-def small_chunks():
-    """Send the tests' updated weights a layer at a time, as if no earlier test had compiled."""
-    with (
-        mock.patch.object(mechanism("zero12.weight_sync"), "_CHUNK_BYTES", 4 * WIDTH * WIDTH),
-        mock.patch.object(torch._dynamo.convert_frame, "FRAME_COUNTER", 0),
-    ):
-        yield
 
 
 def with_room():

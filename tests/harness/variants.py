@@ -54,7 +54,6 @@ FIXED = {
     "overlap_unset": ((1, 2), {"zero": {"overlap_comm": None}}, UNEVEN),
     "overlap_unset_offload": ((2,), {"zero": {"overlap_comm": None, "offload_optimizer": OFFLOAD}}, UNEVEN),
     "round_robin": ((2,), {"zero": {"overlap_comm": False, "round_robin_gradients": True}}, UNEVEN),
-    "overlap_gather": ((1, 2), {**BF16, "overlay": {"overlap_gather": True}}, {**UNEVEN, "streams": 2}),
 }
 
 # name -> (stages, config changes, the reason that the log gives)

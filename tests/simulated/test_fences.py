@@ -7,7 +7,6 @@ import pytest
 import torch
 from harness import DistributedTest
 from harness.cpu_adam import PIECE, small_pieces
-from harness.faults import small_chunks
 from harness.models import WIDTH
 from harness.subject import mechanism
 from harness.training import LAYER, batches, engine_for, forward_backward, make_config, train
@@ -15,7 +14,6 @@ from harness.variants import FP32_SUMS, KEPT_STOCK, OFFLOAD, variant
 from simulator import simulate
 
 SMALL = {"hidden": (WIDTH,) * 3, "bias": False}
-STREAMED = make_config(2, overlay={"overlap_gather": True}, gradient_accumulation_steps=1)
 
 
 def start_gather(device, engine):
@@ -132,24 +130,6 @@ class TestFences(DistributedTest):
             tensor = weight.ds_gathered.private_copy  # noqa: F841 (its death would order the write too)
             weight.ds_gathered.discard()
             weight.ds_tensor.zero_()
-
-    def test_weights_sent_under_the_next_forward(self):
-        with simulate() as device, small_chunks(), engine_for(STREAMED, SMALL) as engine:
-            micro_step(engine)
-            first, last = engine.module.blocks[0].up, engine.module.blocks[-1].down
-            first.weight.sum()
-            with torch._C.DisableTorchFunctionSubclass():  # as a kernel that torch doesn't see
-                last(batches(1)[0])
-            engine.optimizer.weight_sync.finish()
-            with device.stream(device.Stream()):
-                last.weight.sum()
-
-    def test_weights_freed_while_they_arrive(self):
-        with simulate(), small_chunks(), engine_for(STREAMED, SMALL) as engine:
-            engine.optimizer.bit16_groups_flat[0] = engine.optimizer.bit16_groups_flat[0].clone()
-            engine.optimizer.weight_sync.send()
-            engine.optimizer.bit16_groups_flat.clear()
-            torch.zeros(LAYER)
 
     @pytest.mark.parametrize("overlap", [True, None])
     def test_hook_reads_the_gradient_of_an_earlier_bucket(self, overlap):

@@ -173,7 +173,6 @@ ADVICE = {  # the job, what it has waited for, the advice, and what following th
     ),
     "overlap_at_stage_2": (make_config(2, {"overlap_comm": False}, **ONCE), "GRADIENTS", "overlap_comm", "blocking"),
     "stage_1": (make_config(2), "GRADIENTS", '"stage": 1', "reduced"),
-    "overlap_gather": (make_config(2, **ONCE), "WEIGHTS", "overlap_gather", "gathers_on_compute"),
 }
 
 

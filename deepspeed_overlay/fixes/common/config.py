@@ -27,7 +27,6 @@ class OverlayConfig(BaseModel):
     free_on_delete: StrictBool = True
     reduce_budget: _Size = None
     prefetch_budget: _Size = None
-    overlap_gather: StrictBool = False
     collectives: Literal["auto", "flat", "by_node"] = "auto"
     memory_budget: Annotated[int | Share | None, BeforeValidator(parse_size_or_share)] = None
 

@@ -1,11 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Tells which weights an operation touches, for a class that a weight is given while its values aren't there."""
+"""Tells which tensors an operation touches, for a class that a tensor is given so that we see its use."""
 
 from typing import Any
-
-import torch
 
 from ..common.torch_private import leaves_of
 
@@ -16,17 +14,6 @@ _METHODS_THAT_DONT = {
     *("register_hook", "register_post_accumulate_grad_hook"),
     *("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"),
 }
-
-
-class TemporaryClass(torch.nn.Parameter):
-    """The base of the classes that a weight has for a short time, so that we see its use."""
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return torch.nn.Parameter(*args, **kwargs)  # a copy of the weight is an ordinary one
-
-
-def make_plain(param: Any) -> None:
-    param.__class__ = torch.nn.Parameter
 
 
 def name_of_operation(func: Any) -> str | None:

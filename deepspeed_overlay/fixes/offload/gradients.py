@@ -13,10 +13,11 @@ Note [16-bit gradients]
 
 Note [Zeroing later]
     After a step, ZeRO-1/2 zeroes its gradients on the host, which takes a tenth of the step. The next backward
-    overwrites nearly all of them, so we zero only what it has left alone.
+    overwrites nearly all of them, so at its end we zero only those of the weights that got no gradient. Until then the
+    buffer holds the last step's gradients, which no script may see. So it is zeroed at once if the script holds or
+    takes a view of it, or has hooks that run in backward.
 """
 
-import math
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -25,11 +26,11 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from ..common import upstream_state
-from ..common.torch_private import in_backward, version_of, without_subclasses
+from ..common.torch_private import count_views, in_backward, version_of, without_subclasses
 from ..guards.operations import name_of_operation, operands_touched
 from . import pinned
 
-_DEEPSPEEDS_OPERATIONS = ("narrow", "__getitem__", "data_ptr", "is_pinned")  # outside its step
+_QUESTIONS, _SLICINGS = ("data_ptr", "is_pinned"), ("narrow", "__getitem__")  # as DeepSpeed has outside its step
 
 
 class _In16Bits(torch.Tensor):
@@ -40,9 +41,9 @@ class _In16Bits(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := name_of_operation(func)) == "view" and args[1:] == (-1,):
             return args[0]  # it is flat already, and what follows tells DeepSpeed from a script
-        for operand in () if name in _DEEPSPEEDS_OPERATIONS else operands_touched(func, args, kwargs):
+        for operand in () if name in _QUESTIONS else operands_touched(func, args, kwargs):
             if type(operand) is _In16Bits and (owner := vars(operand)["ds_owner"]()) and not owner.is_stepping:
-                owner.upcast()
+                (owner.zero_now if name in _SLICINGS else owner.upcast)()
         with without_subclasses():
             return func(*args, **(kwargs or {}))
 
@@ -58,10 +59,11 @@ class HostGradients:
         self.is_stepping = False
         self._factor = 1.0
         self._versions_at_step: list[int] = []
-        self._await_zeroing = False  # Note [Zeroing later]
+        self._await_zeroing = self._backward_has_begun = False  # Note [Zeroing later]
         for master, buffer in buffers.items():
             master.grad.data = buffer
             master.grad.__class__, master.grad.ds_owner = _In16Bits, weakref.ref(self)
+        self._own_views = self._count_views()
 
     def is_zero3_buffer(self, optimizer: Any, sub_group: int) -> bool:
         """Whether this gradient is the accumulation buffer itself, so that DeepSpeed needn't copy one to the other."""
@@ -96,8 +98,11 @@ class HostGradients:
         _zero_all_but(optimizer.norm_for_param_grads, optimizer, master, params)
         return self._factor if master in self._buffers else 1.0
 
-    def begin_zero12_backward(self, optimizer: Any) -> None:
+    def begin_zero12_backward(self, optimizer: Any, has_hooks: bool) -> None:
         """Stock keeps a finished sum apart from further micro-batches, and a step may yet apply that sum."""
+        if has_hooks:
+            self.zero_now()
+        self._backward_has_begun = True
         if optimizer.norm_for_param_grads and not upstream_state.at_boundary(optimizer):
             self._upcast()
 
@@ -106,18 +111,26 @@ class HostGradients:
         return bool(self._buffers) and upstream_state.is_in_the_accumulator(optimizer, optimizer.get_param_id(param))
 
     def end_zero12_backward(self, optimizer: Any) -> None:
-        """Call once its gradients are on the host. See Note [Zeroing later]."""
+        """Call once DeepSpeed has taken its gradients. A later backward would replace their norms."""
+        note_overflow(optimizer)
         if self._await_zeroing:
-            written = upstream_state.ids_with_host_sums(optimizer) or ()
+            self._await_zeroing, written = False, upstream_state.ids_with_host_sums(optimizer) or ()
             for master, params in zip(self._buffers, optimizer.params_in_partition, strict=False):
                 _zero_all_but(written, optimizer, master, params)
-            self._await_zeroing = False
 
     def put_off_zeroing(self, optimizer: Any) -> bool:
         """Returns whether ZeRO-1/2 may leave the gradients as they are after this step. See Note [Zeroing later]."""
         is_zeroed_on_stock = upstream_state.ids_with_host_sums(optimizer) is not None
-        self._await_zeroing = self.is_stepping and bool(self._buffers) and is_zeroed_on_stock
+        is_unseen = bool(self._buffers) and self._count_views() == self._own_views
+        self._await_zeroing, self._backward_has_begun = self.is_stepping and is_zeroed_on_stock and is_unseen, False
         return self._await_zeroing
+
+    def zero_now(self) -> None:
+        """Does the zeroing that was put off, unless new gradients have begun to arrive."""
+        if self._await_zeroing and not self._backward_has_begun and self._versions() == self._versions_at_step:
+            self._await_zeroing = False
+            for buffer in self._buffers.values():
+                buffer.zero_()
 
     def begin_step(self) -> None:
         self._factor, self.is_stepping = 1.0, True
@@ -135,16 +148,17 @@ class HostGradients:
         if not self._buffers:
             return
         get_accelerator().synchronize()  # the last of them may still be on their way
-        are_as_after_the_step = self._versions() == self._versions_at_step
+        self.zero_now()
+        factor = self._factor if self._versions() == self._versions_at_step else 1.0
         for master, buffer in list(self._buffers.items()):
             with torch.inference_mode(False):  # training goes on to write to it
-                gradient = pinned.zeros(len(buffer), torch.float32, self._is_pinned)
-            if not (are_as_after_the_step and self._await_zeroing):
-                gradient.copy_(buffer).mul_(self._factor if are_as_after_the_step else 1.0)
-            master.grad.data = gradient
+                master.grad.data = pinned.zeros(len(buffer), torch.float32, self._is_pinned).copy_(buffer).mul_(factor)
             master.grad.__class__ = torch.Tensor
             del self._buffers[master], master.grad.ds_owner
             self._upcast_in_this_step.add(master)
+
+    def _count_views(self) -> list[int]:
+        return list(map(count_views, self._buffers.values()))
 
     def _versions(self) -> list[int]:
         return [version_of(tensor) for master, buffer in self._buffers.items() for tensor in (master.grad, buffer)]
@@ -158,12 +172,13 @@ def _zero_all_but(param_ids: Collection[int], optimizer: Any, master: Any, param
             master.grad[place : place + numel].zero_()
 
 
-def any_norm_overflowed(optimizer: Any) -> bool:
+def note_overflow(optimizer: Any) -> None:
     """Stands for ZeRO-1/2's check of each offloaded gradient, which takes 13 kernels and makes the host wait.
 
-    The norms are in fp64, so a norm is finite exactly if its gradient is.
+    The norms are in a wider dtype, so a norm is finite exactly if its gradient is.
     """
-    return not math.isfinite(sum(map(float, optimizer.norm_for_param_grads.values())))
+    if norms := list(optimizer.norm_for_param_grads.values()):
+        optimizer.local_overflow |= not torch.stack([norm.to(norms[0].device) for norm in norms]).isfinite().all()
 
 
 class GradientFragments(list[slice]):

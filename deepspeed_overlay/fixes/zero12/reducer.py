@@ -95,7 +95,7 @@ class Reducer:
             is_last = self._engine.is_gradient_accumulation_boundary()
             upstream_state.mark_boundary(self._optimizer, is_last)
             if (update := getattr(self._optimizer, "offloaded_update", None)) is not None:
-                update.gradients.begin_zero12_backward(self._optimizer)
+                update.gradients.begin_zero12_backward(self._optimizer, self.hooks.has_hooks())
             if only_at_boundary and not is_last:
                 return
         stays_visible = self._hooks_may_look() and self._stock_reduces_in_backward

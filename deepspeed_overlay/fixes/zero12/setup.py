@@ -32,7 +32,6 @@ from .reducer import Reducer
 from .scheduler import BucketScheduler
 from .speculative import Speculation
 from .weight_gather import WeightGather
-from .weight_sync import WeightSync
 
 _DEVICE_SHARE = 16  # the "auto" budget is this fraction of the device
 _BUCKET_BYTES = 128 * 2**20  # enough to fill a link; a larger bucket only leaves more to send when backward ends
@@ -52,9 +51,6 @@ def set_up_zero12(engine: Any, optimizer: Any, more_obstacles: Obstacles = ()) -
     no_overlap = _why_no_overlap(engine, optimizer)
     overlap = "off" if no_overlap else "asked for" if optimizer.overlap_comm else "by default"
     state_terms(engine, "reduce_ring", bucket_size=optimizer.reduce_bucket_size, overlap=overlap)
-    no_weight_sync = no_overlap or _why_no_weight_sync(engine)
-    if overlaps_gather := engine._config.zero_overlay.overlap_gather and not no_weight_sync:
-        state_terms(engine, "its weights", overlap_gather=True)
     by_node = choose_collectives(engine, optimizer.dp_process_group)
     budget = None if no_overlap else _make_budget(engine, optimizer, by_node)
     optimizer.reducer = _make_reducer(engine, optimizer, budget, by_node)
@@ -64,14 +60,9 @@ def set_up_zero12(engine: Any, optimizer: Any, more_obstacles: Obstacles = ()) -
     else:
         halved = "reduce_ring sends each gradient to its owner alone"
         report(engine, f"{halved}, and overlaps nothing because of {no_overlap}")
-    if overlaps_gather:
-        optimizer.weight_sync = WeightSync(engine.module, optimizer)
-    else:
-        optimizer.weight_gather = WeightGather(optimizer, by_node or FLAT)
-    if engine._config.zero_overlay.overlap_gather and no_weight_sync:
-        report(engine, f"overlap_gather is off because of {no_weight_sync}")
+    optimizer.weight_gather = WeightGather(optimizer, by_node or FLAT)
     watch_for_stalls(engine, optimizer.reducer.activity)
-    watch_first_steps(engine, list(_remedies(engine, optimizer, not no_overlap, not no_weight_sync)))
+    watch_first_steps(engine, list(_remedies(engine, optimizer, not no_overlap)))
 
 
 def begin_zero12_forward(optimizer: Any) -> None:
@@ -137,15 +128,13 @@ def _make_deferred_reductions(engine: Any, optimizer: Any, budget: ReduceBudget)
     return DeferredReductions(engine, budget)
 
 
-def _remedies(engine: Any, optimizer: Any, overlaps: bool, can_overlap_gather: bool) -> Iterator[Remedy]:
+def _remedies(engine: Any, optimizer: Any, overlaps: bool) -> Iterator[Remedy]:
     if not (overlaps or engine.pipeline_parallelism or get_accelerator().is_synchronized_device()):
         yield Remedy(Cause.GRADIENTS, '"overlap_comm": true')
     is_plain = not (optimizer.cpu_offload or optimizer.use_separate_grad_accum or engine.has_moe_layers)
     if optimizer.partition_gradients and engine.gradient_accumulation_steps() > 1 and is_plain:
         whole_gradient = sum(flat.nbytes for flat in optimizer.bit16_groups_flat)
         yield Remedy(Cause.GRADIENTS, '"stage": 1, which reduces once a step', 2 * whole_gradient)
-    if can_overlap_gather and optimizer.weight_sync is None:
-        yield Remedy(Cause.WEIGHTS, '"zero_overlay": {"overlap_gather": true}, if its limits suit the script')
 
 
 def _why_no_overlap(engine: Any, optimizer: Any) -> str | None:
@@ -164,9 +153,3 @@ def _why_no_overlap(engine: Any, optimizer: Any) -> str | None:
 def _can_speculate(optimizer: Any) -> bool:
     """That needs DeepSpeed's hooks, and reduced gradients that can be dropped. See Note [Speculative reductions]."""
     return bool(optimizer._grad_acc_hooks) and not (optimizer.cpu_offload or optimizer.use_grad_accum_attribute)
-
-
-def _why_no_weight_sync(engine: Any) -> str | None:
-    if engine._config.hybrid_engine.enabled:
-        return "the hybrid engine, whose kernels read the weights unseen"
-    return "the collectives in forward" if forward_communicates(engine) else None

@@ -8,13 +8,12 @@ from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 
 from ...fixes.guards.backward_hooks import run_last
-from ...fixes.offload.gradients import any_norm_overflowed
+from ...fixes.offload.gradients import note_overflow
 from ...fixes.offload.update import with_offloaded_update
 from ...fixes.zero12.update import flat_master_gradient, norms_in_place_of, overflowed
 from ...seams import ANY, OFFLOAD, RING, Stock, underneath
 
 ANY.supply(Optimizer, "reducer", None)
-ANY.supply(Optimizer, "weight_sync", None)
 ANY.supply(Optimizer, "weight_gather", None)
 ANY.supply(Optimizer, "offloaded_update", None)
 
@@ -25,8 +24,6 @@ _stepping: list[Any] = []  # the optimizer with the fix whose step is running
 def all_gather_dp_groups(stock: Stock, groups_flat: list[torch.Tensor], **others: Any) -> None:
     if not _stepping or _stepping[-1].bit16_groups_flat is not groups_flat:
         stock(groups_flat, **others)
-    elif _stepping[-1].weight_sync is not None:
-        _stepping[-1].weight_sync.send()
     else:
         _stepping[-1].weight_gather.gather()
 
@@ -125,20 +122,9 @@ def step(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
         return stock(self, *args, **kwargs)
     _stepping.append(self)
     try:
-        return _with_the_new_weights(stock, self, *args, **kwargs)
+        return stock(self, *args, **kwargs)
     finally:
-        if _stepping.pop().weight_sync is not None:
-            self.weight_sync.guard()
-
-
-def _with_the_new_weights(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if self.weight_sync is not None:
-        self.weight_sync.finish()
-    return stock(self, *args, **kwargs)
-
-
-for _name in ("enter_backward", "update_lp_params", "offload_states", "destroy"):
-    RING.around(Optimizer, _name)(_with_the_new_weights)
+        _stepping.pop()
 
 
 @OFFLOAD.around(Optimizer, "step")
@@ -217,7 +203,7 @@ def leaving_it_to_the_norms(stock: Stock, self: Any, param: Any) -> None:
 @OFFLOAD.around(Optimizer, "has_overflow")
 def going_by_the_norms(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     if self.offloaded_update is not None:
-        self.local_overflow |= any_norm_overflowed(self)
+        note_overflow(self)
     return stock(self, *args, **kwargs)
 
 

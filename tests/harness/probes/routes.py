@@ -50,7 +50,6 @@ CASES = {
     "on_trial": (make_config(1, {"overlap_comm": None}), OVERSIZED),
     "unmanaged": (make_config(2, managed_gradient_accumulation=False), PLAIN),
     "no_overlap": (make_config(1, {"overlap_comm": False}), OVERSIZED),
-    "overlap_gather": (make_config(2, overlay={"overlap_gather": True}), PLAIN),
     "ring_switched_off": (make_config(2, overlay={"reduce_ring": False}), OVERSIZED),
     "zero3": (make_config(3, {"stage3_param_persistence_threshold": WIDTH}), PLAIN),
     "zero3_hooks": (make_config(3), hooked),

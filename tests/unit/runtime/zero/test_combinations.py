@@ -55,11 +55,10 @@ class TestExpertParallelism(DistributedTest):
 
 
 class TestCombinations(DistributedTest):
-    @pytest.mark.parametrize("overlay", [{}, {"overlap_gather": True}], ids=["default", "overlap_gather"])
     @pytest.mark.parametrize("stage", [1, 2])
-    def test_weights_that_fp8_training_wraps(self, stage, overlay):
+    def test_weights_that_fp8_training_wraps(self, stage):
         fp8 = {"torchao": {"fp8": {"enabled": True, "module_name_patterns": ["*"]}}}
-        config = make_config(stage, overlay=overlay, quantization=fp8, **BF16)
+        config = make_config(stage, quantization=fp8, **BF16)
         with mock.patch("deepspeed.runtime.quantization.torchao.configure_fp8", side_effect=wrap_some) as wraps:
             expected = train(on_stock(config, overlap_comm=False))
             with race_prone():

@@ -175,41 +175,60 @@ class TestOffloadedUpdate(DistributedTest):
 
         as_on_stock(config_for("zero2"), lambda make: run(make(), 2, add_noise), model={"skipped": [0, 3]})
 
-    @pytest.mark.parametrize("accumulation", [1, 2])
-    @pytest.mark.parametrize("reads", ["nothing", "after_the_step", "after_a_backward", "a_slice"])
-    def test_a_weight_that_falls_idle_has_no_earlier_steps_gradient(self, reads, accumulation):
-        """With a hook, gradients go on demand. Otherwise an idle weight's bucket would be sent with zeros."""
+    @pytest.mark.parametrize("reads", ["nothing", "whole", "slice", "old_slice", "in_a_hook", "later", "later_slice"])
+    def test_a_weight_that_falls_idle_has_no_earlier_steps_gradient(self, reads):
+        """It leaves the planned buckets within the first step. Otherwise its bucket would be sent with zeros."""
 
         def job(make):
-            (engine := make()).module.blocks[3].up.weight.register_hook(lambda gradient: gradient)
-            run(engine, 1)
-            engine.module.skipped = [0, 1]
+            def look(_):
+                seen.append(utils.safe_get_full_grad(engine.module.blocks[0].up.weight))
+
+            engine, seen = make(), []
             masters = [group["params"][0] for group in engine.optimizer.param_groups]
-            seen = [master.grad.float().clone() for master in masters] if reads == "after_the_step" else []
-            for batch in batches(accumulation, torch.bfloat16):
+            slices = [master.grad[:] for master in masters if reads == "old_slice"]
+            for number, batch in enumerate(batches(4, torch.bfloat16)):
                 engine.backward(engine(batch))
                 get_accelerator().synchronize()
-                if reads == "after_a_backward":
-                    utils.safe_get_full_grad(weight_of(engine))
-                if reads == "a_slice" and engine.is_gradient_accumulation_boundary():
+                engine.module.skipped = [0, 1]
+                if number == 3 and reads == "later_slice":
                     seen += [master.grad[:].float().clone() for master in masters]
+                if number == 3 and reads == "later":
+                    utils.safe_get_full_grad(weight_of(engine))
                 engine.step()
+                if number == 1:
+                    slices += [master.grad.narrow(0, 0, 100) for master in masters if reads == "slice"]
+                    seen += [master.grad.float().clone() for master in masters if reads == "whole"]
+                    seen += [gradient.float().clone() for gradient in slices]
+                if number == 1 and reads == "in_a_hook":
+                    weight_of(engine).register_hook(look)
             return seen, local_weights(engine)
 
-        as_on_stock(config_for("zero2", {**CLIPPED, "gradient_accumulation_steps": accumulation}), job)
+        with mock.patch.object(mechanism("zero12.order"), "_PATIENCE", 1):
+            as_on_stock(config_for("zero2", {**CLIPPED, "gradient_accumulation_steps": 2}), job)
+
+    def test_an_overflow_still_counts_after_the_script_has_zeroed_that_gradient(self):
+        def job(make):
+            run(engine := make(), 6)
+            skipped = engine.skipped_steps
+            for factor, batch in zip((1e9, 1), batches(2, torch.float16), strict=True):
+                engine.basic_optimizer.zero_grad(set_to_none=False), engine.optimizer.zero_grad()
+                engine.backward(engine(batch) * factor)
+            engine.step()
+            assert engine.skipped_steps == skipped + 1
+            return local_weights(engine)
+
+        as_on_stock(config_for("zero2", JOBS["fp16_overflow"][0] | {"gradient_accumulation_steps": 1}), job)
 
     @pytest.mark.parametrize("accumulation", [1, 2])
     def test_a_zero2_sum_crosses_to_the_host_once_and_is_not_zeroed_there(self, accumulation):
         with small_pieces():
             run(engine := build(config_for("zero2", {**CLIPPED, "gradient_accumulation_steps": accumulation})), 1)
-            gradients = [master.grad[:] for master in engine.basic_optimizer.state]
-            host, written = {gradient.untyped_storage().data_ptr() for gradient in gradients}, []
+            gradients = [master.grad for master in engine.basic_optimizer.state]
+            host, written = [(gradient.data_ptr(), 2 * len(gradient)) for gradient in gradients], []
 
             def noting(method):
                 def call(tensor, *args, **kwargs):
-                    written.append(
-                        len(tensor) if tensor.dim() and tensor[:].untyped_storage().data_ptr() in host else 0
-                    )
+                    written.append(tensor.numel() * (any(0 <= tensor.data_ptr() - at < n for at, n in host)))
                     return method(tensor, *args, **kwargs)
 
                 return call
