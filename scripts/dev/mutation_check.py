@@ -36,6 +36,7 @@ LIKELY_CATCHERS = {
     "accumulation.py": "training[2]",
     "all_gather.py": "nobody_claims read_on_another_stream training[3]",
     "bucket_sender.py": "training[2] several_streams without_overlap earlier_micro_batch",
+    "device_sums.py": "sums_leave",
     "gradient_partition.py": "comes_and_goes",
     "gradients.py": "upcast",
     "host_copies.py": "test_offload",

@@ -266,11 +266,27 @@ class TestFencesOfTheOffloadedUpdate(DistributedTest):
         with simulate() as device:
             master, buffer = torch.zeros(LAYER), torch.zeros(LAYER, dtype=torch.bfloat16)
             master.grad = torch.zeros(LAYER)
-            gradients = mechanism("offload.gradients").HostGradients({master: buffer}, is_pinned=False)
+            gradients = mechanism("offload.gradients").HostGradients({master: buffer}, False, mock.Mock())
             device.synchronize()
             with device.stream(device.Stream()):
                 buffer.fill_(1)
             gradients.upcast()
+
+    def test_sums_leave_the_device_once_added_and_before_they_are_read(self):
+        with simulate() as device:
+            master, on_host = torch.zeros(LAYER), torch.zeros(LAYER, dtype=torch.bfloat16)
+            optimizer = mock.Mock(single_partition_of_fp32_groups=[master], gradient_accumulation_steps=2)
+            optimizer.configure_mock(params_in_partition=[[7]], get_param_id=int, grad_position={7: [0, 0, 0, LAYER]})
+            optimizer.configure_mock(_offload_accumulated_param_ids={7}, _offload_partition_only_param_ids=set())
+            optimizer.accumulated_grads_in_cpu = [on_host]
+            sums = mechanism("offload.device_sums").DeviceSums(optimizer, {master: on_host}, is_zero3=False)
+            sums.grow(on_host.nbytes)
+            device.synchronize()
+            with device.stream(stream := device.Stream()):
+                optimizer.accumulated_grads_in_cpu[0].add_(1)
+            sums.shrink(0)
+            with device.stream(stream):
+                assert optimizer.accumulated_grads_in_cpu[0] is on_host and on_host.all()
 
     def test_memory_is_unpinned_after_its_last_copy(self):
         pinned, was_done = mechanism("offload.pinned"), []

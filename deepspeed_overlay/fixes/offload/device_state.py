@@ -24,6 +24,7 @@ from deepspeed.accelerator import get_accelerator
 from ..common import torch_private
 from ..common.engine_log import announce
 from ..guards.operations import name_of_operation
+from .device_sums import DeviceSums
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 BYTES_PER_WEIGHT = 12  # the master weight and its two moments
@@ -94,12 +95,14 @@ class KeptPartition:
 
 
 class DeviceState:
-    """The part of one offloaded optimizer's state that is on the device."""
+    """The part of one offloaded optimizer's state that is on the device. Its gradient sums come first."""
 
-    def __init__(self, adam: Any, views: Callable[[], Iterable[torch.Tensor]], chunk_numel: int) -> None:
+    def __init__(
+        self, adam: Any, views: Callable[[], Iterable[torch.Tensor]], chunk_numel: int, sums: DeviceSums
+    ) -> None:
         """``views`` lists DeepSpeed's views of the state."""
         self.update_seconds = 0.0  # of all updates so far
-        self._adam, self._views, self._chunk_numel = adam, views, chunk_numel
+        self._adam, self._views, self._chunk_numel, self._sums = adam, views, chunk_numel, sums
         self._chunk_bytes = BYTES_PER_WEIGHT * chunk_numel
         self._most_chunks: dict[Any, int] = {}  # by master partition
         self._kept: dict[Any, KeptPartition] = {}  # by master partition. An emptied one stays until the step ends.
@@ -121,14 +124,16 @@ class DeviceState:
         self.update_seconds += seconds
 
     def wanted_bytes(self) -> int:
-        return 0 if self._has_given_up else sum(self._most_chunks.values()) * self._chunk_bytes
+        nbytes = self._sums.wanted_bytes() + sum(self._most_chunks.values()) * self._chunk_bytes
+        return 0 if self._has_given_up else nbytes
 
     def could_keep_more(self) -> bool:
         can_keep = (master in self._kept or self._views_of(master) is not None for master in self._most_chunks)
         return self.wanted_bytes() > self.held_bytes() and any(can_keep)
 
     def held_bytes(self) -> int:
-        return sum(len(partition.chunks) for partition in self._kept.values()) * self._chunk_bytes
+        chunks = sum(len(partition.chunks) for partition in self._kept.values())
+        return self._sums.held_bytes() + chunks * self._chunk_bytes
 
     def read_and_reset_peak(self) -> int:
         most, self._most_held_bytes = self._most_held_bytes, self.held_bytes()
@@ -138,11 +143,13 @@ class DeviceState:
         for partition in reversed(self._kept.values()):
             excess_chunks = max(0, math.ceil((self.held_bytes() - nbytes) / self._chunk_bytes))
             partition.resize(max(0, len(partition.chunks) - excess_chunks))
+        self._sums.shrink(nbytes)
 
     def release(self) -> None:
         """As ``shrink(0)``, for the script's sake. So it counts as one of the script's uses of the state."""
         for partition in self._kept.values():
             partition.give_to_the_script()
+        self._sums.shrink(0)
 
     def grow(self, nbytes: int) -> None:
         """Call once after each step."""
@@ -153,6 +160,7 @@ class DeviceState:
         if self._uses_in_a_row == _MOST_USES_IN_A_ROW:
             self._give_up("the script has needed it back after every step")
         try:
+            self._sums.grow(min(nbytes, self.wanted_bytes()) - self.held_bytes() + self._sums.held_bytes())
             self._add_chunks(min(nbytes, self.wanted_bytes()))
         except torch_private.OutOfMemoryError:
             self._give_up("the device has less memory free than the budget")

@@ -29,6 +29,7 @@ from ..common import upstream_state
 from ..common.torch_private import count_views, in_backward, version_of, without_subclasses
 from ..guards.operations import name_of_operation, operands_touched
 from . import pinned
+from .device_sums import DeviceSums
 
 _QUESTIONS, _SLICINGS = ("data_ptr", "is_pinned"), ("narrow", "__getitem__")  # as DeepSpeed has outside its step
 
@@ -51,9 +52,9 @@ class _In16Bits(torch.Tensor):
 class HostGradients:
     """The gradients of one optimizer's master partitions, and the factor by which the latest step scales them."""
 
-    def __init__(self, buffers: Mapping[Any, torch.Tensor], is_pinned: bool) -> None:
+    def __init__(self, buffers: Mapping[Any, torch.Tensor], is_pinned: bool, sums: DeviceSums) -> None:
         """``buffers`` has the 16-bit accumulation buffer of each master partition that has one."""
-        self._buffers = dict(buffers)
+        self._buffers, self._sums = dict(buffers), sums
         self._upcast_in_this_step: set[Any] = set()  # the master partitions
         self._is_pinned = is_pinned
         self.is_stepping = False
@@ -108,7 +109,9 @@ class HostGradients:
 
     def has_zero12_sum(self, optimizer: Any, param: Any) -> bool:
         """Whether DeepSpeed has sent this weight's sum to the accumulation buffer, and that is the gradient itself."""
-        return bool(self._buffers) and upstream_state.is_in_the_accumulator(optimizer, optimizer.get_param_id(param))
+        number = optimizer.get_param_id(param)
+        is_on_host = bool(self._buffers) and not self._sums.is_on_device(optimizer.grad_position[number][0])
+        return is_on_host and upstream_state.is_in_the_accumulator(optimizer, number)
 
     def end_zero12_backward(self, optimizer: Any) -> None:
         """Call once DeepSpeed has taken its gradients. A later backward would replace their norms."""
@@ -149,6 +152,7 @@ class HostGradients:
             return
         get_accelerator().synchronize()  # the last of them may still be on their way
         self.zero_now()
+        self._sums.stay_on_the_host()
         factor = self._factor if self._versions() == self._versions_at_step else 1.0
         for master, buffer in list(self._buffers.items()):
             with torch.inference_mode(False):  # training goes on to write to it

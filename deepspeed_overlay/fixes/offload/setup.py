@@ -19,6 +19,7 @@ from ..common.engine_log import report
 from ..common.settings import switched_off
 from . import pinned
 from .device_state import DeviceState
+from .device_sums import DeviceSums
 from .gradients import HostGradients
 from .pieces import PiecewiseAdam
 from .update import OffloadedUpdate
@@ -49,9 +50,10 @@ def set_up_offload(engine: Any, optimizer: Any, obstacle: str | None = None) -> 
     largest_numel = max(master.numel() for master in masters)
     pieces = PiecewiseAdam(optimizer.optimizer, largest_numel, is_zero3 and bool(optimizer.offload_param))
     views = functools.partial(_views_of_the_state, [] if is_zero3 else optimizer.bit16_groups)
-    device_state = DeviceState(optimizer.optimizer, views, pieces.chunk_numel)
+    sums = DeviceSums(optimizer, buffers, is_zero3)
+    device_state = DeviceState(optimizer.optimizer, views, pieces.chunk_numel, sums)
     optimizer.offloaded_update = OffloadedUpdate(
-        optimizer.optimizer, HostGradients(buffers, is_pinned), pieces, device_state, is_pinned
+        optimizer.optimizer, HostGradients(buffers, is_pinned, sums), pieces, device_state, is_pinned
     )
     if not is_zero3:
         optimizer.offloaded_update.wrap_gradient_views(optimizer)
