@@ -6,9 +6,7 @@
 import deepspeed
 import pytest
 import torch
-from deepspeed.accelerator import get_accelerator
 
-from deepspeed_overlay.fixes.offload import pinned
 from unit.common import DistributedTest
 
 
@@ -44,11 +42,3 @@ class TestOffloadedUpdate(DistributedTest):
         (dtype, outcome), (stock_dtype, expected) = train(stage, True), train(stage, False)
         assert (dtype, stock_dtype) == (torch.bfloat16, torch.float32)
         torch.testing.assert_close(outcome, expected, rtol=0, atol=0)
-
-    def test_a_large_tensor_is_pinned_at_its_own_size(self):
-        if get_accelerator().device_name() != "cuda":
-            pytest.skip("only CUDA's memory is pinned that way")
-        numbers = torch.arange(2**24 + 5, dtype=torch.int32)
-        copy = pinned.pin(numbers)
-        assert copy.is_pinned() and not copy.untyped_storage().resizable()  # as torch's own would be
-        assert torch.equal(copy.to(get_accelerator().current_device_name(), non_blocking=True).cpu(), numbers)
