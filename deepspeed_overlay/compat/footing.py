@@ -76,7 +76,7 @@ _OWN = {
             step _optimizer_step unscale_and_clip_grads reset_cpu_buffers initialize_optimizer_states
             _get_offload_gradient_dict _get_cpu_offload_accumulator_slice get_bit16_param_group
             _lazy_init_hp_params_optimizer_state has_overflow set_norm_for_param_grad_in_gpu
-            update_offload_overflow_tracker_for_param_grad
+            update_offload_overflow_tracker_for_param_grad offload_states()
         """,
         "runtime/zero/stage3.py": """
             step _optimizer_step unscale_and_clip_grads _reassign_or_swap_out_partitioned_parameters

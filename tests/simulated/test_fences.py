@@ -275,14 +275,20 @@ class TestFencesOfTheOffloadedUpdate(DistributedTest):
     def test_sums_leave_the_device_once_added_and_before_they_are_read(self):
         with simulate() as device:
             master, on_host = torch.zeros(LAYER), torch.zeros(LAYER, dtype=torch.bfloat16)
-            optimizer = mock.Mock(single_partition_of_fp32_groups=[master], gradient_accumulation_steps=2)
+            optimizer = mock.Mock(single_partition_of_fp32_groups=[master])
             optimizer.configure_mock(params_in_partition=[[7]], get_param_id=int, grad_position={7: [0, 0, 0, LAYER]})
             optimizer.configure_mock(_offload_accumulated_param_ids={7}, _offload_partition_only_param_ids=set())
             optimizer.accumulated_grads_in_cpu = [on_host]
-            sums = mechanism("offload.device_sums").DeviceSums(optimizer, {master: on_host}, is_zero3=False)
+            engine = mock.Mock(_config=mock.Mock(gradient_accumulation_steps=2))
+            sums = mechanism("offload.device_sums").DeviceSums(engine, optimizer, {master: on_host}, is_zero3=False)
             sums.grow(on_host.nbytes)
             device.synchronize()
             with device.stream(stream := device.Stream()):
+                on_host.copy_(optimizer.accumulated_grads_in_cpu[0])
+            sums.begin_step()
+            assert not on_host.any()
+            device.synchronize()
+            with device.stream(stream):
                 optimizer.accumulated_grads_in_cpu[0].add_(1)
             sums.shrink(0)
             with device.stream(stream):

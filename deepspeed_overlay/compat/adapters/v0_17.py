@@ -48,7 +48,7 @@ def with_a_bucket_to_delete(stock: Stock, self: Any) -> None:
 ANY.up_to("0.17.4").supply(DeepSpeedEngine, "zenflow", False)
 
 RING.up_to(LAST_TO_SHOW_ITS_RUNNING_SUM).replace(upstream_state, "SHOWS_GRADIENTS_MID_STEP", True)
-RING.up_to("0.17.5").move(Stage2, "offload_states", None)
+OFFLOAD.up_to("0.17.5").move(Stage2, "offload_states", None)
 RELEASE.up_to("0.17.5").supply(Stage3, "enable_sanity_checks", False)
 
 RELEASE.up_to("0.17.6").replace(leaf_gradients, "put_off_early_leaves", lambda optimizer: None)

@@ -7,7 +7,6 @@ Otherwise each micro-batch fetches the sums from the host and sends them back. D
 wherever that lies, so it is only given another one. A step's last backward still copies the sums to the host.
 """
 
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +19,7 @@ from ..common import upstream_state
 class DeviceSums:
     """The accumulation buffers of one optimizer's master partitions that are on the device, each whole."""
 
-    def __init__(self, optimizer: Any, buffers: Mapping[Any, torch.Tensor], is_zero3: bool) -> None:
+    def __init__(self, engine: Any, optimizer: Any, buffers: Mapping[Any, torch.Tensor], is_zero3: bool) -> None:
         """``buffers`` has the 16-bit accumulation buffer of each master partition that has one on the host."""
         masters = optimizer.fp32_partitioned_groups_flat if is_zero3 else optimizer.single_partition_of_fp32_groups
         # Older releases keep no record of which sums have begun. ZeRO-1 reduces only in a step's last backward.
@@ -28,14 +27,13 @@ class DeviceSums:
         can_move = begun(optimizer) is not None and (is_zero3 or optimizer.partition_gradients)
         self._on_host = {index: buffers[m] for index, m in enumerate(masters) if can_move and m in buffers}
         self._on_device: dict[int, torch.Tensor] = {}  # likewise by the partition's index
-        self._optimizer: Any = weakref.proxy(optimizer)
-        self._is_zero3 = is_zero3
+        self._config, self._optimizer, self._is_zero3 = engine._config, optimizer, is_zero3
 
     def is_on_device(self, index: int) -> bool:
         return index in self._on_device
 
     def wanted_bytes(self) -> int:
-        accumulates = self._optimizer.gradient_accumulation_steps > 1
+        accumulates = self._config.gradient_accumulation_steps > 1
         return sum(buffer.nbytes for buffer in self._on_host.values()) if accumulates else 0
 
     def held_bytes(self) -> int:
@@ -43,6 +41,7 @@ class DeviceSums:
 
     def grow(self, nbytes: int) -> None:
         """Call between steps, when no sum has begun."""
+        self.shrink(self.wanted_bytes())  # the script may have stopped accumulating
         for index, on_host in self._on_host.items():
             fits = self.held_bytes() + on_host.nbytes <= min(nbytes, self.wanted_bytes())
             if fits and index not in self._on_device and self._accumulates_in(index, on_host):
@@ -58,6 +57,11 @@ class DeviceSums:
                 self._part_of(param, self._on_host[index]).copy_(self._part_of(param, on_device), non_blocking=True)
             get_accelerator().synchronize()
             self._give_to_deepspeed(index, self._on_host[index])
+
+    def begin_step(self) -> None:
+        """With unmanaged accumulation, ZeRO-3 would look for an overflow on the host before the sums have arrived."""
+        if self._on_device:
+            get_accelerator().synchronize()
 
     def stay_on_the_host(self) -> None:
         self.shrink(0)

@@ -15,7 +15,7 @@ Note [Zeroing later]
     After a step, ZeRO-1/2 zeroes its gradients on the host, which takes a tenth of the step. The next backward
     overwrites nearly all of them, so at its end we zero only those of the weights that got no gradient. Until then the
     buffer holds the last step's gradients, which no script may see. So it is zeroed at once if the script holds or
-    takes a view of it, or has hooks that run in backward.
+    takes a view of it, or has hooks that run in backward, and if the next backward will add to sums on the device.
 """
 
 import weakref
@@ -101,7 +101,7 @@ class HostGradients:
 
     def begin_zero12_backward(self, optimizer: Any, has_hooks: bool) -> None:
         """Stock keeps a finished sum apart from further micro-batches, and a step may yet apply that sum."""
-        if has_hooks:
+        if has_hooks or self._sums.held_bytes():
             self.zero_now()
         self._backward_has_begun = True
         if optimizer.norm_for_param_grads and not upstream_state.at_boundary(optimizer):
@@ -136,6 +136,7 @@ class HostGradients:
                 buffer.zero_()
 
     def begin_step(self) -> None:
+        self._sums.begin_step()
         self._factor, self.is_stepping = 1.0, True
 
     def end_step(self) -> None:

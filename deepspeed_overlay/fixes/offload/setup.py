@@ -50,7 +50,7 @@ def set_up_offload(engine: Any, optimizer: Any, obstacle: str | None = None) -> 
     largest_numel = max(master.numel() for master in masters)
     pieces = PiecewiseAdam(optimizer.optimizer, largest_numel, is_zero3 and bool(optimizer.offload_param))
     views = functools.partial(_views_of_the_state, [] if is_zero3 else optimizer.bit16_groups)
-    sums = DeviceSums(optimizer, buffers, is_zero3)
+    sums = DeviceSums(engine, optimizer, buffers, is_zero3)
     device_state = DeviceState(optimizer.optimizer, views, pieces.chunk_numel, sums)
     optimizer.offloaded_update = OffloadedUpdate(
         optimizer.optimizer, HostGradients(buffers, is_pinned, sums), pieces, device_state, is_pinned

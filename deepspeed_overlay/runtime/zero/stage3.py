@@ -184,6 +184,13 @@ def without_a_second_copy(stock: Stock, self: Any, *args: Any, **kwargs: Any) ->
         self.fp32_partitioned_groups_flat = masters
 
 
+@OFFLOAD.around(Stage3, "offload_states")
+def handing_memory_back(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+    if self.offloaded_update is not None:
+        self.offloaded_update.device_state.release()
+    stock(self, *args, **kwargs)
+
+
 @OFFLOAD.around(Stage3, "_rigid_state_dict")
 def _rigid_state_dict(stock: Stock, self: Any) -> Any:
     state = stock(self)

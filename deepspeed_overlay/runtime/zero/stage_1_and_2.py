@@ -207,6 +207,13 @@ def going_by_the_norms(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> An
     return stock(self, *args, **kwargs)
 
 
+@OFFLOAD.around(Optimizer, "offload_states")
+def handing_memory_back(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+    if self.offloaded_update is not None:
+        self.offloaded_update.device_state.release()
+    stock(self, *args, **kwargs)
+
+
 @OFFLOAD.around(Optimizer, "_get_offload_gradient_dict")
 def _get_offload_gradient_dict(stock: Stock, self: Any) -> None:
     stock(self)

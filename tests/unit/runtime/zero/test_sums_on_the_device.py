@@ -2,12 +2,15 @@
 
 import gc
 import random
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 from deepspeed import utils
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from harness import DistributedTest
-from harness.offload import CLIPPED, JOBS, as_on_stock, config_for, run, weight_of
+from harness.offload import CLIPPED, JOBS, as_on_stock, build, config_for, run, weight_of, with_a_device
 from harness.training import batches
 
 ACCUMULATION = 3
@@ -43,7 +46,9 @@ class TestSumsOnTheDevice(DistributedTest):
                 engine.backward(engine(batch))
                 if sums_of(engine):
                     on_host.append(torch.cat([master.grad[:] for master in masters]))
-                    assert torch.equal(on_host[-1], on_host[0]) == (number < ACCUMULATION)
+                    assert torch.equal(on_host[-1], on_host[0]) == (
+                        number < ACCUMULATION or (path == "zero2" and number % ACCUMULATION > 0)
+                    )
                 engine.step()
             return run(engine, 1)
 
@@ -56,13 +61,37 @@ class TestSumsOnTheDevice(DistributedTest):
             for number, batch in enumerate(batches(8 * ACCUMULATION, engine.get_data_types()[0])):
                 engine.module.skipped = draw.sample(range(6), draw.randrange(3))
                 engine.backward(engine(batch) * (1e9 if name == "fp16_overflow" and number == 9 else 1))
-                if number in (3, 7, 14):
+                if number in (3, 7):
                     engine.empty_partition_cache()
+                if number == 19:
+                    engine.optimizer.offload_states(include=[OffloadStateTypeEnum.lp_grads])
+                    engine.optimizer.reload_states()
+                if number in (3, 7, 19):
                     assert not sums_of(engine) or not sums_of(engine).held_bytes()
-                if number == 20:
+                if number == 23:
                     seen = utils.safe_get_full_grad(weight_of(engine))
                 engine.step()
             return seen, engine.skipped_steps, run(engine, 1)
 
         top_level, adam, _ = JOBS[name]
         as_on_stock(with_a_budget(path, top_level), job, **adam)
+
+    def test_the_sums_go_when_the_script_stops_accumulating(self, path):
+        with with_a_device():
+            (engine := fill(build(with_a_budget(path)))).set_train_batch_size(
+                engine.train_batch_size() // ACCUMULATION
+            )
+            run(engine, 1)
+            assert not sums_of(engine).held_bytes()
+            engine.destroy()
+
+    def test_an_engine_that_is_collected_is_destroyed(self, path):
+        with with_a_device():
+            engine = fill(build(with_a_budget(path)))
+            engine.own, kind, sums = [engine], type(engine.optimizer), weakref.ref(sums_of(engine))
+            destroyed, destroy = [], kind.destroy
+            with mock.patch.object(kind, "destroy", lambda optimizer: destroyed.append(destroy(optimizer))):
+                del engine
+                while gc.collect():
+                    pass
+            assert destroyed and sums() is None
