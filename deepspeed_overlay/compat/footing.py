@@ -35,7 +35,7 @@ _OWN = {
             finalize_gradient_accumulation_boundary _release_ipg_buffers copy_grads_in_partition
             async_accumulate_grad_in_cpu_via_gpu async_inplace_copy_grad_to_fp32_buffer_from_gpu
             _get_compact_grad_partition_slice get_grad_norm_direct has_overflow_partitioned_grads_serial
-            backward() step() _optimizer_step() get_flat_partition()
+            backward() step() _optimizer_step() destroy() get_flat_partition()
             clear_grad_attribute() _clear_param_grad_only() _get_preflattened_grad_partition()
             _gradient_reduction_buffer_dtype() _use_compact_grad_partition_buffer() _wait_for_offload_copies()
             .gradient_average .use_separate_grad_accum ._grad_acc_hooks .all_gather_dp_groups
