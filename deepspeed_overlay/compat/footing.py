@@ -21,7 +21,7 @@ _COMMON = {
     """,
 }
 
-_BUDGET = "_backward_prologue() _take_model_step() empty_partition_cache() offload_states()"
+_BUDGET = "_backward_prologue() _take_model_step() empty_partition_cache() offload_states() destroy()"
 
 _OWN = {
     "reduce_ring": {
@@ -35,7 +35,7 @@ _OWN = {
             finalize_gradient_accumulation_boundary _release_ipg_buffers copy_grads_in_partition
             async_accumulate_grad_in_cpu_via_gpu async_inplace_copy_grad_to_fp32_buffer_from_gpu
             _get_compact_grad_partition_slice get_grad_norm_direct has_overflow_partitioned_grads_serial
-            backward() step() _optimizer_step() destroy() get_flat_partition()
+            backward() step() _optimizer_step() get_flat_partition()
             clear_grad_attribute() _clear_param_grad_only() _get_preflattened_grad_partition()
             _gradient_reduction_buffer_dtype() _use_compact_grad_partition_buffer() _wait_for_offload_copies()
             .gradient_average .use_separate_grad_accum ._grad_acc_hooks .all_gather_dp_groups
@@ -77,6 +77,7 @@ _OWN = {
             _get_offload_gradient_dict _get_cpu_offload_accumulator_slice get_bit16_param_group
             _lazy_init_hp_params_optimizer_state has_overflow set_norm_for_param_grad_in_gpu
             update_offload_overflow_tracker_for_param_grad offload_states()
+            async_inplace_copy_grad_to_fp32_buffer_from_gpu
         """,
         "runtime/zero/stage3.py": """
             step _optimizer_step unscale_and_clip_grads _reassign_or_swap_out_partitioned_parameters
