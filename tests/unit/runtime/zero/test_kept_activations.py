@@ -137,6 +137,22 @@ class TestSameBits(DistributedTest):
         spared = spared_with_the_same_bits(stage, lambda: Model(kind))
         assert spared == (ALL_SKIPPED if kind == "non_reentrant" else all_products())
 
+    @pytest.mark.parametrize("stage", [1, 2, 3])
+    def test_room_for_no_block_for_half_of_them_and_for_all(self, stage):
+        """A size in bytes would have to know this device's workspaces, so the room is given."""
+        kept = []
+
+        def micro_step(engine, batch):
+            loss = forward_backward(engine, batch)
+            kept.append(engine._spending.activations.bytes_kept)
+            return loss
+
+        run_and_spared(config_for(stage, ROOMY), Model, micro_step)
+        for blocks in (0, BLOCKS // 2, BLOCKS):
+            room = mock.Mock(return_value=int(kept[-1] * (blocks + 0.5) / BLOCKS))
+            with mock.patch.object(mechanism("budget.activations").Activations, "_room", room):
+                assert spared_with_the_same_bits(stage, Model) == (blocks, 0)
+
     @pytest.mark.parametrize(
         "config",
         [
