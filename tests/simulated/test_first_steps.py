@@ -146,7 +146,6 @@ def advice_and_work(config, cause, model):
         "gathered": last.gathered,
         "reduced": last.reduced,
         "recomputed": names.count("tanh"),
-        "gathers_on_compute": sum("all_gather" in operation.name for operation in on_compute),
         "reductions_on_compute": sum("reduce_scatter" in operation.name for operation in on_compute),
         "blocking": getattr(engine.optimizer.reducer, "_deferred", None) is None,
     }

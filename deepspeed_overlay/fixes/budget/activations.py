@@ -48,7 +48,7 @@ class _Record:
     may_keep: bool | None = None  # None until Note [Trial] has a verdict
     steps_with_a_trial: set[int] = field(default_factory=set)
     most_bytes: int = 0  # that one call has needed
-    is_a_guess: bool = True  # those bytes are, until the block has been kept once
+    is_a_guess: bool = True  # ``most_bytes`` is an estimate until the block has been kept once
 
 
 class Activations:
@@ -122,7 +122,7 @@ class Activations:
         self._budget.expect_also(size_of_batch(inputs[0], ("the input of a block",)))
         self._make_room()
         may_skip = torch_private.is_checkpointing() and id(block) not in self._communicating
-        modules = list(block.modules())  # once, since with adapters a walk takes a twentieth of the block's host time
+        modules = list(block.modules())  # only once, since a block with adapters has many
         find_view = self._view_finder_of(modules) if may_skip else None
         record = self._records.setdefault(_Case(id(block), block.training, find_view is not None), _Record())
         if record.may_keep is None and len(record.steps_with_a_trial) < _MOST_TRIALS and has_only_plain_tensors(block):

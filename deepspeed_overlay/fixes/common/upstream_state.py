@@ -54,11 +54,11 @@ def keep_host_sums_in(optimizer: Any, buffers: list[Any]) -> None:
 
 
 def ids_with_host_sums(optimizer: Any) -> set[int] | None:
-    """The weights that have had a gradient in this step, if that optimizer zeroes the others' after each step."""
+    """Offloaded ZeRO-1/2's weights with a gradient in this step. None where it doesn't zero gradients after a step."""
     begun: set[int] = optimizer._offload_accumulated_param_ids
     return begun
 
 
 def is_in_the_accumulator(optimizer: Any, param_id: int) -> bool:
-    """Whether that memory has the sum which the optimizer is about to copy to the master partition's gradient."""
+    """Whether ZeRO-1/2 has put this weight's sum in its accumulation buffer, and not only in the master's gradient."""
     return param_id not in optimizer._offload_partition_only_param_ids

@@ -16,6 +16,18 @@ from deepspeed.accelerator import get_accelerator
 from ..common import upstream_state
 
 
+def part_of(optimizer: Any, param: Any, buffer: torch.Tensor) -> torch.Tensor:
+    """This weight's slice of a buffer that is laid out like its master partition."""
+    *_, place, numel = optimizer.grad_position[optimizer.get_param_id(param)]
+    return buffer[place : place + numel]
+
+
+def zero3_adds_to(optimizer: Any, sub_group: int, buffer: torch.Tensor) -> bool:
+    """Whether this is the sub-group's accumulation buffer. ``offload_states`` may have moved that, or put it away."""
+    first = getattr(optimizer, upstream_state.GRADIENT_PARTITIONS).get(optimizer.fp16_groups[sub_group][0].ds_id)
+    return first is not None and bool(first.data_ptr() == buffer.data_ptr())
+
+
 class DeviceSums:
     """The accumulation buffers of one optimizer's master partitions that are on the device, each whole."""
 
@@ -44,7 +56,11 @@ class DeviceSums:
         self.shrink(self.wanted_bytes())  # the script may have stopped accumulating
         for index, on_host in self._on_host.items():
             fits = self.held_bytes() + on_host.nbytes <= min(nbytes, self.wanted_bytes())
-            if fits and index not in self._on_device and self._accumulates_in(index, on_host):
+            if (
+                fits
+                and index not in self._on_device
+                and (not self._is_zero3 or zero3_adds_to(self._optimizer, index, on_host))
+            ):
                 self._on_device[index] = torch.zeros_like(on_host, device=get_accelerator().current_device_name())
                 self._give_to_deepspeed(index, self._on_device[index])
 
@@ -54,7 +70,8 @@ class DeviceSums:
             get_accelerator().synchronize()  # after a backward that raised, some may still be being added
             index, on_device = self._on_device.popitem()
             for param in filter(self._has_a_sum, self._params_of(index)):
-                self._part_of(param, self._on_host[index]).copy_(self._part_of(param, on_device), non_blocking=True)
+                there, here = (part_of(self._optimizer, param, each) for each in (self._on_host[index], on_device))
+                there.copy_(here, non_blocking=True)
             get_accelerator().synchronize()
             self._give_to_deepspeed(index, self._on_host[index])
 
@@ -67,16 +84,9 @@ class DeviceSums:
         self.shrink(0)
         self._on_host = {}
 
-    def _accumulates_in(self, index: int, buffer: torch.Tensor) -> bool:
-        """ZeRO-3's ``offload_states`` may have given it another buffer."""
-        if not self._is_zero3:
-            return True
-        first = getattr(self._optimizer, upstream_state.GRADIENT_PARTITIONS).get(self._params_of(index)[0].ds_id)
-        return first is not None and bool(first.data_ptr() == buffer.data_ptr())
-
     def _give_to_deepspeed(self, index: int, buffer: torch.Tensor) -> None:
         if self._is_zero3:
-            parts = {param.ds_id: self._part_of(param, buffer) for param in self._params_of(index)}
+            parts = {param.ds_id: part_of(self._optimizer, param, buffer) for param in self._params_of(index)}
             getattr(self._optimizer, upstream_state.GRADIENT_PARTITIONS).update(parts)
         else:
             self._optimizer.accumulated_grads_in_cpu[index] = buffer
@@ -89,7 +99,3 @@ class DeviceSums:
 
     def _params_of(self, index: int) -> Any:
         return (self._optimizer.fp16_groups if self._is_zero3 else self._optimizer.params_in_partition)[index]
-
-    def _part_of(self, param: Any, buffer: torch.Tensor) -> torch.Tensor:
-        *_, place, numel = self._optimizer.grad_position[self._optimizer.get_param_id(param)]
-        return buffer[place : place + numel]

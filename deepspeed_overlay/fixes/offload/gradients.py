@@ -29,9 +29,10 @@ from ..common import upstream_state
 from ..common.torch_private import count_views, in_backward, version_of, without_subclasses
 from ..guards.operations import name_of_operation, operands_touched
 from . import pinned
-from .device_sums import DeviceSums
+from .device_sums import DeviceSums, part_of, zero3_adds_to
 
-_QUESTIONS, _SLICINGS = ("data_ptr", "is_pinned"), ("narrow", "__getitem__")  # as DeepSpeed has outside its step
+# DeepSpeed makes these calls on a gradient outside its step too, so they are no sign of a script.
+_METADATA_CALLS, _SLICING_CALLS = ("data_ptr", "is_pinned"), ("narrow", "__getitem__")
 
 
 class _In16Bits(torch.Tensor):
@@ -42,9 +43,9 @@ class _In16Bits(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := name_of_operation(func)) == "view" and args[1:] == (-1,):
             return args[0]  # it is flat already, and what follows tells DeepSpeed from a script
-        for operand in () if name in _QUESTIONS else operands_touched(func, args, kwargs):
+        for operand in () if name in _METADATA_CALLS else operands_touched(func, args, kwargs):
             if type(operand) is _In16Bits and (owner := vars(operand)["ds_owner"]()) and not owner.is_stepping:
-                (owner.zero_now if name in _SLICINGS else owner.upcast)()
+                (owner.zero_now if name in _SLICING_CALLS else owner.upcast)()
         with without_subclasses():
             return func(*args, **(kwargs or {}))
 
@@ -68,9 +69,8 @@ class HostGradients:
 
     def is_zero3_buffer(self, optimizer: Any, sub_group: int) -> bool:
         """Whether this gradient is the accumulation buffer itself, so that DeepSpeed needn't copy one to the other."""
-        master, first = optimizer.fp32_partitioned_groups_flat[sub_group], optimizer.fp16_groups[sub_group][0]
-        (accumulated,) = upstream_state.gradient_partitions(optimizer, [first.ds_id])  # offload_states may move it
-        return master in self._buffers and bool(accumulated.data_ptr() == master.grad.data_ptr())
+        master = optimizer.fp32_partitioned_groups_flat[sub_group]
+        return master in self._buffers and zero3_adds_to(optimizer, sub_group, master.grad)
 
     def scale(self, gradient: torch.Tensor, scale_in_place: Callable[[], object]) -> None:
         """``scale_in_place`` is DeepSpeed's unscaling and clipping.
@@ -171,10 +171,9 @@ class HostGradients:
 
 def _zero_all_but(param_ids: Collection[int], optimizer: Any, master: Any, params: Iterable[Any]) -> None:
     """``params`` are the weights of this master partition."""
-    for number in map(optimizer.get_param_id, params):
-        if number not in param_ids:
-            *_, place, numel = optimizer.grad_position[number]
-            master.grad[place : place + numel].zero_()
+    for param in params:
+        if optimizer.get_param_id(param) not in param_ids:
+            part_of(optimizer, param, master.grad).zero_()
 
 
 def note_overflow(optimizer: Any) -> None:

@@ -82,7 +82,7 @@ class ByNodeSender(BucketSender):
         self._let_go(buffer, bucket.nbytes)
 
     def _take_partner(self, shard: _Shard) -> list[_Shard]:
-        """The largest waiting shard up to twice this size, if any. So the LM head's waits on for the embedding's."""
+        """The largest waiting shard of at most twice this size, if any. A larger one would idle one direction."""
         sizes = {len(each.tensor): index for index, each in enumerate(self._waiting)}
         fitting = [size for size in sizes if size <= 2 * len(shard.tensor)]
         return [self._waiting.pop(sizes[max(fitting)])] if fitting else []
