@@ -40,7 +40,7 @@ from .settings import BLOCK, switched_off
 from .torch_private import default_store
 
 # Raise this when a change alters the number, order, sizes or contents of a fix's collectives under the same terms.
-PROTOCOL = 14
+PROTOCOL = 15
 
 GRACE_SECONDS = 60.0
 

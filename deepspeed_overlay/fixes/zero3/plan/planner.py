@@ -147,11 +147,26 @@ class Planner:
 
     def _buckets(self, key: PhaseKey) -> tuple[list[Bucket], dict[int, list[int]]]:
         if self._bucket_planner is not None and key not in self._derived.buckets:
-            ready_by_fetch = [[entry.traced.ids[0] for entry in entries] for entries in self._order(key).gradients]
-            buckets = self._bucket_planner.plan(ready_by_fetch)
+            buckets = self._bucket_planner.plan(self._gradients_by_fetch(self._order(key)))
             buckets_of: dict[int, list[int]] = {}
             for index, bucket in enumerate(buckets):
                 for ds_id in bucket.ids:
                     buckets_of.setdefault(ds_id, []).append(index)
             self._derived.buckets[key] = buckets, buckets_of
         return self._derived.buckets.get(key, ([], {}))
+
+    def _gradients_by_fetch(self, order: ExecutionOrder) -> list[list[int]]:
+        """The ids of the gradients to reduce before each fetch, and after the last.
+
+        Nothing is prefetched beside an outlier, such as an LM head. Its gradient therefore goes one fetch late, so
+        that the next block's all-gather doesn't wait behind that long reduction. Two outliers are never held at once.
+        """
+
+        def has_outlier(ids: Sequence[int]) -> bool:
+            return any(self._weight_of(ds_id).nbytes > self.limits.outlier_bytes for ds_id in ids)
+
+        ready = [[entry.traced.ids[0] for entry in entries] for entries in order.gradients]
+        for index, fetch in reversed(list(enumerate(order.fetches))):
+            if has_outlier(ready[index]) and not has_outlier(fetch.traced.ids):
+                ready[index : index + 2] = [], ready[index] + ready[index + 1]
+        return ready

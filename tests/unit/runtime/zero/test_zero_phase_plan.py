@@ -9,7 +9,7 @@ from deepspeed_overlay.fixes.zero3.plan.exec_order import Kind, TraceEntry
 from deepspeed_overlay.fixes.zero3.plan.planner import Phase, PhaseKey, Planner
 from deepspeed_overlay.fixes.zero3.plan.prefetch import Limits, Weight
 
-SIZES = [100, 1, 100, 1, 100]
+SIZES = [100, 1, 100, 1, 100, 500, 500]  # the last two are outliers
 BUCKETS = BucketPlanner(lambda i: Gradient(i, SIZES[i], SIZES[i], None), 10, 10, launch_bytes=250)
 
 
@@ -27,15 +27,29 @@ def test_a_fetch_prefetches_the_next_and_gathers_nothing_that_is_resident():
     assert [cursor.next_fetch(is_skipped=False)[1] for _ in range(3)] == [[[4], [2]], [], []]
 
 
-def test_a_bucket_is_due_after_the_fetch_of_its_last_gradient():
-    cursor = cursor_for([TraceEntry(kind, (i,)) for i in (4, 3, 2, 1) for kind in (Kind.BACKWARD, Kind.GRADIENT)])
+def buckets_after_each_fetch(ids):
+    cursor = cursor_for([TraceEntry(kind, (i,)) for i in ids for kind in (Kind.BACKWARD, Kind.GRADIENT)])
     due = []
     while cursor.fetches_left:
         cursor.next_fetch(is_skipped=False)
-        due.append((bucket := cursor.due_bucket()) and bucket.ids)
-        if due[-1]:
+        due.append([])
+        while bucket := cursor.due_bucket():
+            due[-1].append(bucket.ids)
             cursor.next_bucket(is_complete=True)
-    assert due == [[4], None, [2], [1, 3]] and cursor.has_sent_all()
+    assert cursor.has_sent_all()
+    return due
+
+
+def test_a_bucket_is_due_after_the_fetch_of_its_last_gradient():
+    assert buckets_after_each_fetch([4, 3, 2, 1]) == [[[4]], [], [[2]], [[1, 3]]]
+
+
+def test_an_outliers_gradient_lets_the_next_fetch_go_first():
+    assert buckets_after_each_fetch([6, 3, 4, 5]) == [[], [[6], [3]], [[4]], [[5]]]
+
+
+def test_an_outliers_gradient_is_not_held_beside_another_outlier():
+    assert buckets_after_each_fetch([6, 5, 4]) == [[[6]], [], [[5], [4]]]
 
 
 def test_large_gradients_share_a_launch_in_the_order_of_their_arrival():
