@@ -38,7 +38,7 @@ def test_every_launcher_exits_cleanly(runs):
 
 
 @stages
-@pytest.mark.parametrize("workflow", ["trainer", "own_loop"])
+@pytest.mark.parametrize("workflow", ["trainer", "budgeted_trainer", "own_loop"])
 def test_full_training(runs, initial, workflow, stage):
     assert_trained(same_on_both(runs, workflow, stage), initial)
 

@@ -8,7 +8,7 @@ SYSTEMS = ("stock", "fixed")
 
 _TRAINER = [("trainer", 2), ("trainer", 3), ("dpo", 2), ("dpo", 3)]
 _LOOPS = [("own_loop", 2), ("own_loop", 3), ("generation", 3), ("untied_dpo", 3)]
-_LATER = [("lora", 2), ("lora", 3), ("resume", 2), ("resume", 3)]
+_LATER = [(workflow, stage) for workflow in ("lora", "budgeted_trainer", "resume") for stage in (2, 3)]
 
 # (system, launcher) -> (workflow, ZeRO stage). Launches start in this order, and "resume" waits for the other system's
 # "trainer". Stock is only the reference, so it goes without the `deepspeed` launcher, which is the slowest to start.

@@ -22,9 +22,12 @@ from . import machine
 from .loop_workflows import generation, own_loop
 from .plan import JOBS, Job
 from .settings_workflow import settings
-from .trainer_workflows import dpo, lora, resume, trainer, untied_dpo
+from .trainer_workflows import budgeted_trainer, dpo, lora, resume, trainer, untied_dpo
 
-WORKFLOWS = {run.__name__: run for run in (trainer, resume, lora, dpo, untied_dpo, own_loop, generation, settings)}
+WORKFLOWS = {
+    run.__name__: run
+    for run in (trainer, budgeted_trainer, resume, lora, dpo, untied_dpo, own_loop, generation, settings)
+}
 
 
 def main(root, launcher, system):

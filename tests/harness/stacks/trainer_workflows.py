@@ -79,8 +79,43 @@ def resume(job):
     return {**_record(run), "steps_taken": steps.taken}
 
 
+class _ThreeBudgets(TrainerCallback):
+    """Gives the micro-batches in turn room for everything, for one of the two blocks' activations, and for nothing.
+
+    A size in bytes would have to know this machine's peak, so the room is given.
+    """
+
+    def __init__(self, run):
+        self.blocks_kept = []  # in each micro-batch after the two steps that the budget measures
+        self._run = run
+
+    def on_substep_end(self, *_, **__):
+        spending = self._run.model_wrapped._spending
+        if self.blocks_kept or spending.activations.blocks_kept:
+            self.blocks_kept.append(spending.activations.blocks_kept)
+            room = (10**12, 3 * spending.activations.bytes_kept // 4, 0)[len(self.blocks_kept) % 3]
+            spending.budget.room = lambda: room
+
+    on_step_end = on_substep_end
+
+
 def _with_a_budget(job):
-    return auto_config(job.stage) | {"zero_overlay": {"memory_budget": "1000GB"}}
+    config = auto_config(job.stage) | {"zero_overlay": {"memory_budget": "1000GB"}}
+    return {"deepspeed": config, "max_steps": STEPS, "gradient_checkpointing": True}
+
+
+def _train_at_three_budgets(job, run):
+    budgets = _ThreeBudgets(run)
+    if job.system != "stock":
+        run.add_callback(budgets)
+    run.train()
+    assert job.system == "stock" or budgets.blocks_kept[:3] == [2, 1, 0], budgets.blocks_kept
+
+
+def budgeted_trainer(job):
+    run = _language_trainer(load_model(job.model), arguments(job, **_with_a_budget(job)))
+    _train_at_three_budgets(job, run)
+    return _record(run)
 
 
 def lora(job):
@@ -88,12 +123,11 @@ def lora(job):
 
     # On that release stock ZeRO-3 fails with frozen weights under the default kind of checkpointing.
     kind = {"gradient_checkpointing_kwargs": {"use_reentrant": True}} if is_at_most("0.18.7") else {}
-    args = arguments(job, deepspeed=_with_a_budget(job), max_steps=STEPS, gradient_checkpointing=True, **kind)
+    args = arguments(job, **_with_a_budget(job), **kind)
     adapters = LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True, lora_dropout=0.1)
     run = _language_trainer(get_peft_model(load_model(job.model), adapters), args)
-    run.train()
+    _train_at_three_budgets(job, run)
     blocks = run.model.get_base_model().transformer.h
-    assert job.system == "stock" or run.model_wrapped._spending.activations.blocks_kept == len(blocks)
     return {**_record(run), "checkpointing": [_checkpoints(block) for block in blocks]}
 
 
@@ -105,8 +139,7 @@ def dpo(job, has_budget=True, **changes):
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
-    budgeted = {"deepspeed": _with_a_budget(job), "max_steps": HALFWAY + 1, "gradient_checkpointing": True}
-    args = arguments(job, DPOConfig, **(budgeted if has_budget else {}))
+    args = arguments(job, DPOConfig, **(_with_a_budget(job) if has_budget else {}))
     pairs = Dataset.from_list(preferences(16))
     run = DPOTrainer(
         model=load_model(job.model, **changes),
@@ -116,8 +149,10 @@ def dpo(job, has_budget=True, **changes):
         eval_dataset=pairs.select(range(4)),
         processing_class=byte_tokenizer(),
     )
-    run.train()
-    assert job.system == "stock" or not has_budget or run.model_wrapped._spending.activations.blocks_kept > 0
+    if has_budget:
+        _train_at_three_budgets(job, run)
+    else:
+        run.train()
     reference = {"reference_fixes": fixes_of(run.ref_model), "reference": weights_of(run.ref_model.module)}
     return {**_record(run), **reference}
 

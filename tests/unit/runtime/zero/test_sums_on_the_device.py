@@ -56,16 +56,19 @@ class TestSumsOnTheDevice(DistributedTest):
 
     @pytest.mark.parametrize("name", ["clipped", "fp16_overflow"])
     def test_idle_weights_overflows_and_sums_that_go_back_in_the_middle_of_a_step(self, path, name):
+        # On a GPU, stock ZeRO-3 raises as it looks for an overflow in the buffer that `reload_states` has put there.
+        offloads_states = (path, name) != ("zero3", "fp16_overflow")
+
         def job(make):
             engine, draw = fill(make()), random.Random(0)
             for number, batch in enumerate(batches(8 * ACCUMULATION, engine.get_data_types()[0])):
                 engine.module.skipped = draw.sample(range(6), draw.randrange(3))
                 engine.backward(engine(batch) * (1e9 if name == "fp16_overflow" and number == 9 else 1))
-                if number in (3, 7):
-                    engine.empty_partition_cache()
-                if number == 19:
+                if number == 19 and offloads_states:
                     engine.optimizer.offload_states(include=[OffloadStateTypeEnum.lp_grads])
                     engine.optimizer.reload_states()
+                elif number in (3, 7, 19):
+                    engine.empty_partition_cache()
                 if number in (3, 7, 19):
                     assert not sums_of(engine) or not sums_of(engine).held_bytes()
                 if number == 23:
