@@ -103,6 +103,12 @@ def as_on_stock(config, job, device_helps=True, **options):
     assert on_the_device.called == device_helps
 
 
+def unseen_gradients(engine):
+    """The master partitions' gradients, in a way that doesn't count as the script's use of them."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return [master.grad.data for master in engine.basic_optimizer.state]
+
+
 def weight_of(engine):
     return engine.module.blocks[2].up.weight
 

@@ -133,6 +133,7 @@ FREE.up_to("0.19.9").derive(Coordinator, "__params_to_release", _cached_per_coor
 
 # The offloaded update
 
+OFFLOAD.up_to("0.19.4").move(Stage3, "_offload_grad_partition_at_boundary", "partition_grads")
 OFFLOAD.up_to("0.19.9").move(Stage3, "_can_copy_back_from_cpu_adam", None)
 # These releases keep a buffer for each weight, which the repair offloaded_sums takes from the gradient where it can.
 OFFLOAD.up_to("0.19.9").replace(upstream_state, "keep_host_sums_in", lambda optimizer, buffers: None)

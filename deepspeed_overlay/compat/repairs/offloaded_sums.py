@@ -12,6 +12,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from ...fixes.common import upstream_state
+from ...fixes.offload.gradients import on_16_bit_gradients
 from ...seams import RING, Stock
 from .discarded_gradients import on_discarded_gradients
 from .repair import Repair
@@ -98,7 +99,7 @@ def completing_the_sums(stock: Stock, self: Any) -> None:
             if self.get_param_id(param) not in ready and param.numel():
                 REPAIR.log_effect(only_here=True)
                 setattr(param, attribute, torch.zeros_like(param))
-                self.copy_grads_in_partition(param)
+                on_16_bit_gradients(self.copy_grads_in_partition)(param)
 
 
 @REPAIR.seams.up_to(_LAST_TO_DROP).around(DeepSpeedZeroOptimizer, "step")

@@ -9,15 +9,17 @@ Note [16-bit gradients]
     update upcasts and scales it piece by piece. On stock a script can compute with that gradient in fp32, finds it
     scaled after a step, and can zero it without losing the sum so far. So the first time that a script uses a
     gradient, all of them go back to fp32 for good. ``safe_get_*`` and ``safe_set_*`` tell us of that, and so does a
-    class that each ``.grad`` has until then.
+    class that each ``.grad`` has until then. That class is switched off around DeepSpeed's own uses.
 
 Note [Zeroing later]
     After a step, ZeRO-1/2 zeroes its gradients on the host, which takes a tenth of the step. The next backward
     overwrites nearly all of them, so at its end we zero only those of the weights that got no gradient. Until then the
-    buffer holds the last step's gradients, which no script may see. So it is zeroed at once if the script holds or
-    takes a view of it, or has hooks that run in backward, and if the next backward will add to sums on the device.
+    buffer holds the last step's gradients, which no script may see. So it is zeroed at once if the script uses it, has
+    hooks that run in backward or holds a view that a hook took, and if the next backward will add to sums on the
+    device.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -31,8 +33,7 @@ from ..guards.operations import name_of_operation, operands_touched
 from . import pinned
 from .device_sums import DeviceSums, part_of, zero3_adds_to
 
-# DeepSpeed makes these calls on a gradient outside its step too, so they are no sign of a script.
-_METADATA_CALLS, _SLICING_CALLS = ("data_ptr", "is_pinned"), ("narrow", "__getitem__")
+_METADATA_CALLS = "data_ptr", "is_pinned"
 
 
 class _In16Bits(torch.Tensor):
@@ -41,13 +42,22 @@ class _In16Bits(torch.Tensor):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := name_of_operation(func)) == "view" and args[1:] == (-1,):
-            return args[0]  # it is flat already, and what follows tells DeepSpeed from a script
-        for operand in () if name in _METADATA_CALLS else operands_touched(func, args, kwargs):
+        for operand in () if name_of_operation(func) in _METADATA_CALLS else operands_touched(func, args, kwargs):
             if type(operand) is _In16Bits and (owner := vars(operand)["ds_owner"]()) and not owner.is_stepping:
-                (owner.zero_now if name in _SLICING_CALLS else owner.upcast)()
+                owner.upcast()
         with without_subclasses():
             return func(*args, **(kwargs or {}))
+
+
+def on_16_bit_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a function whose use of a master partition's ``.grad`` is DeepSpeed's own, and not a script's."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with without_subclasses():
+            return function(*args, **kwargs)
+
+    return call
 
 
 class HostGradients:
@@ -102,7 +112,7 @@ class HostGradients:
     def begin_zero12_backward(self, optimizer: Any, has_hooks: bool) -> None:
         """Stock keeps a finished sum apart from further micro-batches, and a step may yet apply that sum."""
         if has_hooks or self._sums.held_bytes():
-            self.zero_now()
+            self._zero_now()
         self._backward_has_begun = True
         if optimizer.norm_for_param_grads and not upstream_state.at_boundary(optimizer):
             self._upcast()
@@ -128,13 +138,6 @@ class HostGradients:
         self._await_zeroing, self._backward_has_begun = self.is_stepping and is_zeroed_on_stock and is_unseen, False
         return self._await_zeroing
 
-    def zero_now(self) -> None:
-        """Does the zeroing that was put off, unless new gradients have begun to arrive."""
-        if self._await_zeroing and not self._backward_has_begun and self._versions() == self._versions_at_step:
-            self._await_zeroing = False
-            for buffer in self._buffers.values():
-                buffer.zero_()
-
     def begin_step(self) -> None:
         self._sums.begin_step()
         self._factor, self.is_stepping = 1.0, True
@@ -152,7 +155,7 @@ class HostGradients:
         if not self._buffers:
             return
         get_accelerator().synchronize()  # the last of them may still be on their way
-        self.zero_now()
+        self._zero_now()
         self._sums.stay_on_the_host()
         factor = self._factor if self._versions() == self._versions_at_step else 1.0
         for master, buffer in list(self._buffers.items()):
@@ -162,6 +165,13 @@ class HostGradients:
             del self._buffers[master], master.grad.ds_owner
             self._upcast_in_this_step.add(master)
 
+    def _zero_now(self) -> None:
+        """Does the zeroing that was put off, unless new gradients have begun to arrive."""
+        if self._await_zeroing and not self._backward_has_begun and self._versions() == self._versions_at_step:
+            self._await_zeroing = False
+            for buffer in self._buffers.values():
+                buffer.zero_()
+
     def _count_views(self) -> list[int]:
         return list(map(count_views, self._buffers.values()))
 
@@ -169,6 +179,7 @@ class HostGradients:
         return [version_of(tensor) for master, buffer in self._buffers.items() for tensor in (master.grad, buffer)]
 
 
+@on_16_bit_gradients
 def _zero_all_but(param_ids: Collection[int], optimizer: Any, master: Any, params: Iterable[Any]) -> None:
     """``params`` are the weights of this master partition."""
     for param in params:

@@ -16,6 +16,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from ..common.streams import Event, current_stream, record_event
+from ..common.torch_private import without_subclasses
 from .buckets import Weight
 
 _Reduced = list[tuple[Weight, torch.Tensor]]
@@ -66,7 +67,8 @@ class HostCopies:
         for weight, gradient in gradients:
             stand_in = self._stand_in(weight)
             stand_in.grad = stand_in.grad_accum = gradient.to(self._dtype)
-            self._optimizer.copy_grads_in_partition(stand_in, weight.group)
+            with without_subclasses():  # the offloaded update gives its gradients a class, to notice a script's use
+                self._optimizer.copy_grads_in_partition(stand_in, weight.group)
             stand_in.grad = stand_in.grad_accum = None
 
     def _stand_in(self, weight: Weight) -> SimpleNamespace:

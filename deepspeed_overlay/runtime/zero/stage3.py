@@ -8,7 +8,7 @@ from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
 from ...fixes.common import upstream_state
-from ...fixes.offload.gradients import without_gradient
+from ...fixes.offload.gradients import on_16_bit_gradients, without_gradient
 from ...fixes.offload.update import with_offloaded_update
 from ...fixes.repairs import leaf_gradients
 from ...fixes.repairs.full_values import own_part, padded
@@ -115,6 +115,7 @@ def set_full_hp_param(stock: Stock, self: Any, value: torch.Tensor, param: Any, 
 
 
 OFFLOAD.derive(Stage3, "step", with_offloaded_update)
+OFFLOAD.derive(Stage3, "_offload_grad_partition_at_boundary", on_16_bit_gradients)
 
 
 @OFFLOAD.around(Stage3, "unscale_and_clip_grads")

@@ -8,7 +8,7 @@ from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 
 from ...fixes.guards.backward_hooks import run_last
-from ...fixes.offload.gradients import note_overflow
+from ...fixes.offload.gradients import note_overflow, on_16_bit_gradients
 from ...fixes.offload.update import with_offloaded_update
 from ...fixes.zero12.update import flat_master_gradient, norms_in_place_of, overflowed
 from ...seams import ANY, OFFLOAD, RING, Stock, underneath
@@ -212,6 +212,9 @@ def handing_memory_back(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> N
     if self.offloaded_update is not None:
         self.offloaded_update.device_state.release()
     stock(self, *args, **kwargs)
+
+
+OFFLOAD.derive(Optimizer, "_get_offload_gradient_dict", on_16_bit_gradients)
 
 
 @OFFLOAD.around(Optimizer, "_get_offload_gradient_dict")

@@ -23,6 +23,7 @@ from harness.offload import (
     config_for,
     halves_the_state,
     run,
+    unseen_gradients,
     weight_of,
 )
 from harness.subject import mechanism
@@ -71,6 +72,19 @@ def clips_the_masters_gradients(engine):
     return norms, torch.nn.utils.clip_grad_norm_(masters, 0.05) if masters else None
 
 
+def edits_slices_of_the_masters_gradients(engine):
+    """In 16 bits the edit would round to nothing."""
+    for master in engine.basic_optimizer.state:
+        master.grad[:50].mul_(1.001), master.grad.view(-1).narrow(0, 50, 50).mul_(1.001)
+
+
+def reads_slices_of_them(engine):
+    slices = [master.grad[:100] for master in engine.basic_optimizer.state]
+    for param in engine.module.parameters():  # the newest ZeRO-3 clips a gradient only once it is asked for it
+        utils.safe_get_full_grad(param)
+    return [each.clone() for each in slices]
+
+
 def copies_adams_state(engine):
     return [moments["exp_avg"] for moments in copy.deepcopy(engine.basic_optimizer.state).values()]
 
@@ -96,6 +110,8 @@ SCRIPTS = {
     "halves_the_state": {"after_step": halves_the_state},
     "copies_the_state": {"after_step": copies_the_state},
     "clips_the_masters_gradients": {"before_step": clips_the_masters_gradients},
+    "edits_slices_of_the_masters_gradients": {"before_step": edits_slices_of_the_masters_gradients},
+    "reads_slices_of_them_after_the_step": {"after_step": reads_slices_of_them},
     "copies_adams_state": {"after_step": copies_adams_state},
     "replaces_adam": {"after_step": replaces_adam},
     "hooks_adam": {"after_step": hooks_adam},
@@ -175,7 +191,7 @@ class TestOffloadedUpdate(DistributedTest):
 
         as_on_stock(config_for("zero2"), lambda make: run(make(), 2, add_noise), model={"skipped": [0, 3]})
 
-    @pytest.mark.parametrize("reads", ["nothing", "whole", "slice", "old_slice", "in_a_hook", "later", "later_slice"])
+    @pytest.mark.parametrize("reads", ["nothing", "whole", "slice", "hooks_slice", "in_a_hook", "later"])
     def test_a_weight_that_falls_idle_has_no_earlier_steps_gradient(self, reads):
         """It leaves the planned buckets within the first step. Otherwise its bucket would be sent with zeros."""
 
@@ -183,15 +199,14 @@ class TestOffloadedUpdate(DistributedTest):
             def look(_):
                 seen.append(utils.safe_get_full_grad(engine.module.blocks[0].up.weight))
 
-            engine, seen = make(), []
+            engine, seen, slices = make(), [], []
             masters = [group["params"][0] for group in engine.optimizer.param_groups]
-            slices = [master.grad[:] for master in masters if reads == "old_slice"]
+            if reads == "hooks_slice":
+                weight_of(engine).register_hook(lambda _: slices.extend(master.grad[:] for master in masters))
             for number, batch in enumerate(batches(4, torch.bfloat16)):
                 engine.backward(engine(batch))
                 get_accelerator().synchronize()
                 engine.module.skipped = [0, 1]
-                if number == 3 and reads == "later_slice":
-                    seen += [master.grad[:].float().clone() for master in masters]
                 if number == 3 and reads == "later":
                     utils.safe_get_full_grad(weight_of(engine))
                 engine.step()
@@ -244,7 +259,7 @@ class TestOffloadedUpdate(DistributedTest):
     def test_a_zero3_gradient_is_not_fetched_back_from_the_host(self):
         with small_pieces():
             run(engine := build(config_for("zero3", {**CLIPPED, "gradient_accumulation_steps": 1})), 1)
-            host = {master.grad[:1].untyped_storage().data_ptr() for master in engine.basic_optimizer.state}
+            host = {gradient.untyped_storage().data_ptr() for gradient in unseen_gradients(engine)}
             fetched, to = [], torch.Tensor.to
 
             def noting(tensor, *args, **kwargs):

@@ -10,7 +10,17 @@ import torch
 from deepspeed import utils
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from harness import DistributedTest
-from harness.offload import CLIPPED, JOBS, as_on_stock, build, config_for, run, weight_of, with_a_device
+from harness.offload import (
+    CLIPPED,
+    JOBS,
+    as_on_stock,
+    build,
+    config_for,
+    run,
+    unseen_gradients,
+    weight_of,
+    with_a_device,
+)
 from harness.training import batches
 
 ACCUMULATION = 3
@@ -41,11 +51,11 @@ class TestSumsOnTheDevice(DistributedTest):
 
     def test_only_the_last_backward_of_a_step_reaches_the_host(self, path):
         def job(make):
-            masters, on_host = list((engine := fill(make())).basic_optimizer.state), []
+            engine, on_host = fill(make()), []
             for number, batch in enumerate(batches(ACCUMULATION, torch.bfloat16) * 2, 1):
                 engine.backward(engine(batch))
                 if sums_of(engine):
-                    on_host.append(torch.cat([master.grad[:] for master in masters]))
+                    on_host.append(torch.cat(unseen_gradients(engine)))
                     assert torch.equal(on_host[-1], on_host[0]) == (
                         number < ACCUMULATION or (path == "zero2" and number % ACCUMULATION > 0)
                     )
