@@ -106,7 +106,8 @@ def assert_trains_as_plain_torch(config, model=None, loss=square_loss, backward=
         for step in range(steps):
             for number in range(step * accumulation, (step + 1) * accumulation):
                 backward(engine, loss, number)
-                engine.step()
+                if config.get("managed_gradient_accumulation", True) or (number + 1) % accumulation == 0:
+                    engine.step()
             reference.backward(step, loss, accumulation)
             reference.update(config["gradient_clipping"])
         reference.assert_matches(model, within)

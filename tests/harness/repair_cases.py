@@ -196,6 +196,20 @@ def a_layer_misses_micro_batches(_, stage, zero):
     assert_trains_as_plain_torch(config, loss=loss, steps=5)
 
 
+@case("offloaded_sums", last="0.19.9", since="0.19.5", stage2_offload={"stage": 2, "zero": OFFLOAD})
+@case("zero3_sums", last="0.19.9", since="0.19.5", stage3_offload={"stage": 3, "zero": OFFLOAD})
+@case("zero3_sums", last="0.19.9", since="0.19.4", stage3={"stage": 3, "zero": {}})
+def a_layer_misses_a_step_that_the_script_ends(_, stage, zero):
+    """No backward is known to be the step's last."""
+
+    def loss(net, rank, number):
+        return square_loss(net, rank, number, skip=2 if number in (2, 5, 6, 7) else None)
+
+    for switches in ({}, {"reduce_ring": False, "event_release": False}):
+        config = config_for(stage, 2, zero, managed_gradient_accumulation=False, zero_overlay=switches)
+        assert_trains_as_plain_torch(config, loss=loss, steps=5)
+
+
 @case("second_backward", "0.17.6", "0.19.9", stage2={"stage": 2})
 @case(None, last="0.19.9", stage2_offload={"stage": 2, "zero": OFFLOAD})
 @case(None, last="0", stage3={"stage": 3})

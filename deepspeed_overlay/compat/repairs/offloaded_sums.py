@@ -5,6 +5,7 @@ Up to 0.18.9 it doesn't store the new sum, and so keeps only the first and the l
 gradient. The repair records where each weight's sum lies.
 """
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ REPAIR = Repair(
         "runtime/zero/stage_1_and_2.py": """
             copy_grads_in_partition async_accumulate_grad_in_cpu_via_gpu
             async_inplace_copy_grad_to_fp32_buffer_from_gpu independent_gradient_partition_epilogue step()
+            finalize_gradient_accumulation_boundary
         """
     },
     last="0.19.9",
@@ -91,15 +93,28 @@ def completing_the_sums(stock: Stock, self: Any) -> None:
     sums = _sums_of(self)
     stock(self)
     self._host_sums = sums  # the oldest epilogues call zero_grad
-    if not (_needs_the_repair(self) and upstream_state.at_boundary(self)):
-        return
-    ready, attribute = sums.ready_for_update, "grad_accum" if self.use_grad_accum_attribute else "grad"
-    for group, params in enumerate(self.params_in_partition):
-        for param in () if self._use_compact_grad_partition_buffer(group) else params:
-            if self.get_param_id(param) not in ready and param.numel():
+    if _needs_the_repair(self) and upstream_state.at_boundary(self):
+        _give_zeros(self, unless=sums.ready_for_update)
+
+
+@_SEAMS.up_to("0.19.9", since="0.19.5").around(DeepSpeedZeroOptimizer, "finalize_gradient_accumulation_boundary")
+def completing_unmanaged_sums(stock: Stock, self: Any) -> None:
+    """Where the script ends each step, stock readies the sums that have begun, and leaves the old gradients."""
+    stock(self)
+    if _needs_the_repair(self):
+        _give_zeros(self, unless=_sums_of(self).by_weight)
+
+
+@on_16_bit_gradients
+def _give_zeros(optimizer: Any, unless: Container[int]) -> None:
+    """To every weight of this rank's but those with these numbers."""
+    attribute = "grad_accum" if optimizer.use_grad_accum_attribute else "grad"
+    for group, params in enumerate(optimizer.params_in_partition):
+        for param in () if optimizer._use_compact_grad_partition_buffer(group) else params:
+            if optimizer.get_param_id(param) not in unless and param.numel():
                 REPAIR.log_effect(only_here=True)
                 setattr(param, attribute, torch.zeros_like(param))
-                on_16_bit_gradients(self.copy_grads_in_partition)(param)
+                optimizer.copy_grads_in_partition(param)
 
 
 @REPAIR.seams.up_to(_LAST_TO_DROP).around(DeepSpeedZeroOptimizer, "step")

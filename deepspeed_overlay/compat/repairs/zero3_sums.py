@@ -4,6 +4,7 @@ In a step's first backward each gradient replaces its weight's sum, and in later
 weight that misses the first backward still holds the gradient of an earlier step.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,7 +19,12 @@ from .repair import Repair
 REPAIR = Repair(
     "zero3_sums",
     "ZeRO-3 gives a weight that misses a step's first micro-batch an earlier step's gradient",
-    {"runtime/zero/stage3.py": "partition_grads independent_gradient_partition_epilogue zero_grad _pre_step()"},
+    {
+        "runtime/zero/stage3.py": """
+            partition_grads independent_gradient_partition_epilogue finalize_gradient_accumulation_boundary zero_grad
+            _pre_step()
+        """
+    },
     last="0.19.9",
 )
 _SEAMS = (REPAIR.seams | RELEASE).up_to("0.19.9")  # the ZeRO-3 fix may hand over a gradient in two parts
@@ -43,17 +49,28 @@ def adding_after_the_first(stock: Stock, self: Any, params: list[Any], partition
 def completing_the_sums(stock: Stock, self: Any) -> None:
     """A weight whose sum isn't ready after a step's last backward gets a gradient of zeros."""
     stock(self)
-    ready, device = vars(self).get("_sums", {}), get_accelerator().current_device_name()
-    fills_its_own_sums = not ready and self.reducer is None  # as SuperOffload, ZenFlow and DeepCompile do
-    if fills_its_own_sums or not upstream_state.at_boundary(self):
-        return
-    if lacking := [param for group in self.fp16_groups for param in group if not ready.get(param.ds_id)]:
+    if upstream_state.at_boundary(self):
+        _give_zeros(self, unless=[ds_id for ds_id, is_ready in vars(self).get("_sums", {}).items() if is_ready])
+
+
+@_SEAMS.up_to("0.19.9", since="0.19.4").around(Stage3, "finalize_gradient_accumulation_boundary")
+def completing_unmanaged_sums(stock: Stock, self: Any) -> None:
+    """Where the script ends each step, stock readies the sums that have begun, and leaves the old ones."""
+    stock(self)
+    _give_zeros(self, unless=vars(self).get("_sums", ()))
+
+
+def _give_zeros(optimizer: Any, unless: Iterable[int]) -> None:
+    """To every weight but those with these ids."""
+    spared, device = set(unless), get_accelerator().current_device_name()
+    if not vars(optimizer).get("_sums") and optimizer.reducer is None:
+        return  # it fills its own sums, as SuperOffload, ZenFlow and DeepCompile do
+    if lacking := [param for group in optimizer.fp16_groups for param in group if param.ds_id not in spared]:
         REPAIR.log_effect()
-        for param, own in zip(
-            lacking, upstream_state.gradient_partitions(self, [p.ds_id for p in lacking]), strict=True
-        ):
-            self.partition_grads([param], [torch.zeros_like(own, device=device)])
-        if self.reduce_and_partition_stream is not None:  # the step looks for an overflow there, or on the host
+        sums = upstream_state.gradient_partitions(optimizer, [param.ds_id for param in lacking])
+        for param, own in zip(lacking, sums, strict=True):
+            optimizer.partition_grads([param], [torch.zeros_like(own, device=device)])
+        if optimizer.reduce_and_partition_stream is not None:  # the step looks for an overflow there, or on the host
             current_stream().synchronize()
 
 
