@@ -28,6 +28,7 @@ SKIPS = [
     ("", "0.19.6", r"refused_as_on_stock\[collective", "the backward is refused with another error"),
     ("", "0.19.3", r"\[backward_outside_the_module", "stock's linear function can't gather in backward"),
     ("", "0.19.3", r"first_scheduled_between", "stock's linear function can't gather in backward"),
+    ("", "0.19.4", r"own_uses.*unmanaged", "stock lacks this feature with offload"),
     ("", "0.19.3", r"unmanaged", "stock lacks this feature"),
     ("", "0.19.2", r"read_every_weight-3|hooks_taken_off|gather_after_an_edit", "stock can't gather after backward"),
     ("", "0.19.2", r"\[muon-", "the fix stands down for Muon"),

@@ -78,7 +78,8 @@ class Reducer:
         """Call as any gradient arrives. See Note [Speculative reductions]."""
         speculation, self._latest_param = self._speculation, param
         if speculation is not None and (weight := self._if_ready(param)) is not None and speculation.may_send(weight):
-            if self._hooks_may_look():
+            hooks_may_look = self._prepare_to_send()
+            if hooks_may_look:
                 speculation.note_hooks()
             else:
                 speculation.note_sent(weight)
@@ -98,7 +99,8 @@ class Reducer:
                 update.gradients.begin_zero12_backward(self._optimizer, self.hooks.has_hooks())
             if only_at_boundary and not is_last:
                 return
-        stays_visible = self._hooks_may_look() and self._stock_reduces_in_backward
+        hooks_may_look = self._prepare_to_send()
+        stays_visible = hooks_may_look and self._stock_reduces_in_backward
         if weight in self._arrived and (stays_visible or self._was_interrupted):
             raise AssertionError(
                 f"The gradient of {self._optimizer.param_names.get(param, 'a weight')} has already been reduced. "
@@ -129,7 +131,7 @@ class Reducer:
         optimizer.setup_buckets()  # it counts the backwards, and this one may have reached no weight
         speculation_failed = self._speculation is not None and self._speculation.has_failed()
         if not self._arrived:
-            self._hooks_may_look()
+            self._prepare_to_send()
         self._send_the_rest(speculation_failed)
         if not _nothing_reads_gradients_yet(optimizer):
             self._hand_to_deepspeed(epilogue)
@@ -149,8 +151,11 @@ class Reducer:
         gradient = self._optimizer.get_gradient_for_reduction(param)
         return self._weights.get(id(param)) if ready and gradient is not None else None
 
-    def _hooks_may_look(self) -> bool:
-        """Every rank asks this in every backward before it sends a gradient, which also finishes the previous one."""
+    def _prepare_to_send(self) -> bool:
+        """Finishes the previous backward, and returns whether the script's hooks may look at this one's gradients.
+
+        Every rank calls this in every backward, before it sends a gradient.
+        """
         self._scheduler.finish_backward()
         if not self._stock_reduces_in_backward and self._speculation is None:
             return False

@@ -118,7 +118,8 @@ class BackwardCalls:
                 call.inputs,
             )
             for other in [other for other in self.open if other.group is not None]:
-                if other.backward_id == call.backward_id and other.id < call.id_at_return:
+                began_after_the_return = other.id < call.id_at_return  # the ids count down
+                if other.backward_id == call.backward_id and began_after_the_return:
                     self._end(other)  # Note [The end of a group's backward]
             if call.group is not None and call.is_recomputed:
                 torch_private.after_this_backward(lambda: self._end(call))

@@ -75,12 +75,13 @@ class OnDemand:
     ) -> StatusRange:
         """One metadata all-reduce, and the collectives that any rank has asked for in it."""
         self._pending.launch(current_stream())  # Note [A launch that raises]
+        # Each request is one number, whose remainder by 3 tells the kinds apart.
         own = [3 * ds_id + kind for kind, ids in enumerate((weights, gradients, reads)) for ds_id in ids]
         least, most = result = self._metadata.exchange(status._replace(request=digest(tuple(own)) if own else 0))
         if not most.request:
             return result
         gathers = [weights] if weights else []
-        if least.request != most.request:
+        if least.request != most.request:  # all ranks serve every request, and each keeps only its own ``weights``
             asked = sorted(self._ranks.union(own))
             of_any_rank, gradients, reads = ([n // 3 for n in asked if n % 3 == kind] for kind in range(3))
             most_bytes = self._planner.limits.outlier_bytes  # that a rank holds at a time for the other ranks

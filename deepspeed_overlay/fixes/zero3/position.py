@@ -16,7 +16,7 @@ class Position:
         self.phase: int | None = None  # None between phases
         self.cursor: PlanCursor | None = None  # of the latest phase, unless this rank has left its plan
         self.is_on_plan = False  # whether the cursor is still to reach the end of its phase
-        self.required: set[int] = set()  # the weights that this rank must keep gathered for now
+        self.required: set[int] = set()  # the weights to keep gathered. On the plan it is the cursor's own set.
         self.small_model: frozenset[int] = frozenset()  # the weights of the forward, under Note [Small models]
         self.reused_before_regrouping: set[int] | None = None  # set in a pass whose groups have just changed
         self._planner = planner

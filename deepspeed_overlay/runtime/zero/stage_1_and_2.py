@@ -214,6 +214,7 @@ def handing_memory_back(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> N
     stock(self, *args, **kwargs)
 
 
+OFFLOAD.derive(Optimizer, "async_inplace_copy_grad_to_fp32_buffer_from_gpu", on_16_bit_gradients)
 OFFLOAD.derive(Optimizer, "_get_offload_gradient_dict", on_16_bit_gradients)
 
 

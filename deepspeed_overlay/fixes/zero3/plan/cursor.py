@@ -112,7 +112,7 @@ class PlanCursor:
 
     def _released_after(self, index: int) -> set[int]:
         by_reuse, retention = self._plan.prefetch.reuse_after[index], self._retention
-        kept_on_stock = set(by_reuse[Reuse.WITHIN_STOCKS_PREFETCH])
+        kept_only_by_stock = set(by_reuse[Reuse.WITHIN_STOCKS_PREFETCH])
         if not retention.is_evaluating:
-            kept_on_stock.update(by_reuse[Reuse.WITHIN_REUSE_DISTANCE])
-        return (kept_on_stock - retention.read_by_script).union(by_reuse[Reuse.NONE]) - retention.pinned
+            kept_only_by_stock.update(by_reuse[Reuse.WITHIN_REUSE_DISTANCE])
+        return (kept_only_by_stock - retention.read_by_script).union(by_reuse[Reuse.NONE]) - retention.pinned

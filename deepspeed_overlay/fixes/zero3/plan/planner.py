@@ -158,15 +158,12 @@ class Planner:
     def _gradients_by_fetch(self, order: ExecutionOrder) -> list[list[int]]:
         """The ids of the gradients to reduce before each fetch, and after the last.
 
-        Nothing is prefetched beside an outlier, such as an LM head. Its gradient therefore goes one fetch late, so
-        that the next block's all-gather doesn't wait behind that long reduction. Two outliers are never held at once.
+        Nothing is prefetched beside an outlier, such as an LM head. If a norm's fetch comes next, the outlier's
+        gradient waits for it. That holds no more memory, and the next block's all-gather goes ahead of the reduction.
         """
-
-        def has_outlier(ids: Sequence[int]) -> bool:
-            return any(self._weight_of(ds_id).nbytes > self.limits.outlier_bytes for ds_id in ids)
-
         ready = [[entry.traced.ids[0] for entry in entries] for entries in order.gradients]
         for index, fetch in reversed(list(enumerate(order.fetches))):
-            if has_outlier(ready[index]) and not has_outlier(fetch.traced.ids):
+            has_outlier = any(self._weight_of(ds_id).nbytes > self.limits.outlier_bytes for ds_id in ready[index])
+            if has_outlier and all(self._weight_of(ds_id).persistent for ds_id in fetch.traced.ids):
                 ready[index : index + 2] = [], ready[index] + ready[index + 1]
         return ready

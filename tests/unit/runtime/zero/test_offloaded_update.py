@@ -25,6 +25,7 @@ from harness.offload import (
     run,
     unseen_gradients,
     weight_of,
+    with_a_device,
 )
 from harness.subject import mechanism
 from harness.training import batches, fixes_of, local_weights
@@ -220,6 +221,24 @@ class TestOffloadedUpdate(DistributedTest):
 
         with mock.patch.object(mechanism("zero12.order"), "_PATIENCE", 1):
             as_on_stock(config_for("zero2", {**CLIPPED, "gradient_accumulation_steps": 2}), job)
+
+    @pytest.mark.parametrize("path", ["zero2", "zero3"])
+    @pytest.mark.parametrize("accumulation", ["managed", "unmanaged"])
+    def test_deepspeeds_own_uses_leave_the_gradients_in_16_bits(self, path, accumulation, tmp_path):
+        top_level = {"gradient_accumulation_steps": 2, "managed_gradient_accumulation": accumulation == "managed"}
+        with with_a_device():
+            engine = build(config_for(path, CLIPPED | top_level))
+            for number, batch in enumerate(batches(6, torch.bfloat16), 1):
+                engine.module.skipped = [number % 2]
+                engine.backward(engine(batch))
+                if accumulation == "managed" or number % 2 == 0:
+                    engine.step()
+                if number == 2:
+                    engine.save_checkpoint(tmp_path), deepspeed.comm.barrier(), engine.load_checkpoint(tmp_path)
+                    engine.optimizer.offloaded_update.device_state._sums.grow(10**9)
+            assert {gradient.dtype for gradient in unseen_gradients(engine)} == {torch.bfloat16}
+            engine.destroy()
+            del engine
 
     def test_an_overflow_still_counts_after_the_script_has_zeroed_that_gradient(self):
         def job(make):

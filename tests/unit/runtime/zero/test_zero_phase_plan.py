@@ -9,13 +9,13 @@ from deepspeed_overlay.fixes.zero3.plan.exec_order import Kind, TraceEntry
 from deepspeed_overlay.fixes.zero3.plan.planner import Phase, PhaseKey, Planner
 from deepspeed_overlay.fixes.zero3.plan.prefetch import Limits, Weight
 
-SIZES = [100, 1, 100, 1, 100, 500, 500]  # the last two are outliers
+SIZES = [100, 1, 100, 1, 100, 500, 500, 1]  # two outliers, and a persistent weight
 BUCKETS = BucketPlanner(lambda i: Gradient(i, SIZES[i], SIZES[i], None), 10, 10, launch_bytes=250)
 
 
 def cursor_for(trace, resident=frozenset()):
     limits = Limits(prefetch_bytes=100, message_bytes=0, outlier_bytes=100, max_live_numel=999, max_reuse_numel=0)
-    planner = Planner(lambda i: Weight(i, SIZES[i], SIZES[i]), limits, BUCKETS)
+    planner = Planner(lambda i: Weight(i, SIZES[i], SIZES[i], persistent=i == 7), limits, BUCKETS)
     plan = planner.enter(PhaseKey(Phase.BACKWARD), begins_pass=True)
     plan.order.learn([trace], of_all_ranks=True)
     planner.replan(plan)
@@ -44,12 +44,12 @@ def test_a_bucket_is_due_after_the_fetch_of_its_last_gradient():
     assert buckets_after_each_fetch([4, 3, 2, 1]) == [[[4]], [], [[2]], [[1, 3]]]
 
 
-def test_an_outliers_gradient_lets_the_next_fetch_go_first():
-    assert buckets_after_each_fetch([6, 3, 4, 5]) == [[], [[6], [3]], [[4]], [[5]]]
+def test_an_outliers_gradient_waits_for_the_fetch_of_a_persistent_weight():
+    assert buckets_after_each_fetch([6, 7, 4, 5]) == [[], [[6], [7]], [[4]], [[5]]]
 
 
-def test_an_outliers_gradient_is_not_held_beside_another_outlier():
-    assert buckets_after_each_fetch([6, 5, 4]) == [[[6]], [], [[5], [4]]]
+def test_an_outliers_gradient_is_not_held_while_another_weight_is_used():
+    assert buckets_after_each_fetch([6, 5, 4]) == [[[6]], [[5]], [[4]]]
 
 
 def test_large_gradients_share_a_launch_in_the_order_of_their_arrival():
