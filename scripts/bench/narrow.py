@@ -13,6 +13,8 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
 import torch
 
+from deepspeed_overlay.activation import tree_has
+
 from .cpu import DEFAULT_SIZES
 from .jobs import SHAPES, Job
 from .peers import join_emulated_world
@@ -28,6 +30,12 @@ _BYTE_CONSTANTS = (
     "zero12.setup._BUCKET_BYTES",
     "zero3.sizes._BATCH_BYTES_PER_RANK",
 )
+
+
+def names_in_the_fixes(module: str) -> dict[str, Any]:
+    """The globals of one of their modules, in a patched DeepSpeed or else in the overlay."""
+    package = "deepspeed.runtime.zero" if tree_has(module) else "deepspeed_overlay"
+    return vars(importlib.import_module(f"{package}.fixes.{module}"))
 
 
 def narrow_shape(narrower: int = NARROWER) -> dict[str, Any]:
@@ -54,7 +62,7 @@ def narrow_trainer(
         return with_fsdp2(job, model, "cpu", kept=system == "fsdp2-kept")
     importlib.import_module("deepspeed")  # before the fixes, which it imports
     for file, _, constant in (name.rpartition(".") for name in _BYTE_CONSTANTS):
-        constants = vars(importlib.import_module(f"deepspeed_overlay.fixes.{file}"))
+        constants = names_in_the_fixes(file)
         constants[constant] = job.dtype.itemsize // 2 * constants[constant] // narrower**2
     budget = {"memory_budget": "100%"} if system == "overlay-kept" else {}
     return with_deepspeed(job, model, {"collectives": collectives, **budget})

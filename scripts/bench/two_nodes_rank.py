@@ -20,7 +20,7 @@ import torch.distributed as dist
 from . import systems
 from .cpu import DEFAULT_SIZES, FULL_SIZE
 from .jobs import Job
-from .narrow import _BYTE_CONSTANTS
+from .narrow import _BYTE_CONSTANTS, names_in_the_fixes
 from .rivals import RIVALS
 from .two_nodes import INTERFACE, limit_link
 
@@ -74,13 +74,13 @@ _ROWS = [
 
 def _scale_the_fixes(scale: float) -> None:
     for file, _, constant in (name.rpartition(".") for name in _BYTE_CONSTANTS):
-        constants = vars(importlib.import_module(f"deepspeed_overlay.fixes.{file}"))
+        constants = names_in_the_fixes(file)
         constants[constant] = int(constants[constant] * scale)
 
 
 def _record_choices() -> list[str]:
     """The list gets a sentence each time that an engine chooses its collectives."""
-    nodes = vars(importlib.import_module("deepspeed_overlay.fixes.common.nodes"))
+    nodes = names_in_the_fixes("common.nodes")
     choose, choices = nodes["_choose"], []
 
     def timed(setting: str, *arguments: Any) -> Any:
