@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from .jobs import Job
-from .links import Machine
+from .links import Link
 from .network import network
 from .peers import join_emulated_world
 from .recording import begin_memory_history, record
@@ -45,7 +45,7 @@ class Series:
     budgets: list[float]  # GB, each in turn, after a run with none
     turns: int  # how often each row is measured
     warm_up: int  # the fewest steps before a whole step is timed
-    machine: Machine | None  # the model of the only link, if that is a machine
+    machine: Link | None  # the only link, if it must be there from the start
 
 
 def measure(series: Series, report: Callable[[Row | None], None]) -> None:

@@ -16,7 +16,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # leaves CUDA untouched here,
 import torch
 
 from .jobs import JOBS, LINKS, SHAPES, Job
-from .links import MACHINES, Machine
+from .links import MACHINES, Link
 from .measure import Family, Row, Series
 from .rivals import RIVALS, can_run
 from .turns import medians_of, take_turns
@@ -104,15 +104,23 @@ def _kind_of(job: Job) -> tuple[bool, bool]:
 
 
 def plan(args: argparse.Namespace) -> Iterator[list[Series]]:
-    """Yields the processes that run together. The fixes time a machine as they start, so each has its own."""
-    flat_links = [link for link in args.links or () if link not in MACHINES]
-    if flat_links or not args.links:
-        yield from _plan_on(args, flat_links or None, None)
-    for name in filter(MACHINES.__contains__, args.links or ()):
-        yield from _plan_on(args, [name], dataclasses.replace(MACHINES[name], hop_ms=args.hop / 1000))
+    """Yields the processes that run together.
+
+    The fixes time a machine as they start, and a budget times any link. So each of those has processes of its own.
+    """
+    timed = {
+        name: dataclasses.replace(MACHINES[name], hop_ms=args.hop / 1000) if name in MACHINES else LINKS[name]
+        for name in args.links or ()
+        if name in MACHINES or args.budgets
+    }
+    others = [name for name in args.links or () if name not in timed]
+    if others or not args.links:
+        yield from _plan_on(args, others or None, None)
+    for name, link in timed.items():
+        yield from _plan_on(args, [name], link)
 
 
-def _plan_on(args: argparse.Namespace, links: list[str] | None, machine: Machine | None) -> Iterator[list[Series]]:
+def _plan_on(args: argparse.Namespace, links: list[str] | None, machine: Link | None) -> Iterator[list[Series]]:
     """ZeRO-3 jobs use expandable segments, and so run apart, as job S does."""
     shared = (links, args.shape, args.ranks, args.steps, args.zero_overlay, args.patched_tree, args.record)
     for stage3, real in itertools.product((False, True), repeat=2):
