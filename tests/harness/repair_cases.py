@@ -184,16 +184,17 @@ def four_micro_batches(_, stage, zero):
     assert_trains_as_plain_torch(config_for(stage, 4, zero, gradient_clipping=0.5))
 
 
+def skipping_a_layer(net, rank, number):
+    """With two micro-batches to a step: in the first of one step, the last of another, and both of a third."""
+    return square_loss(net, rank, number, skip=2 if number in (2, 5, 6, 7) else None)
+
+
 @case("offloaded_sums", last="0.19.9", stage2_offload={"stage": 2, "zero": OFFLOAD})
 @case("zero3_sums", last="0.19.9", stage3={"stage": 3, "zero": {}}, stage3_offload={"stage": 3, "zero": OFFLOAD})
 def a_layer_misses_micro_batches(_, stage, zero):
-    """The first of a step, the last of another, and all of a third. The fixes are off, as they may have to be."""
-
-    def loss(net, rank, number):
-        return square_loss(net, rank, number, skip=2 if number in (2, 5, 6, 7) else None)
-
+    """The fixes are off, as they may have to be."""
     config = config_for(stage, 2, zero, zero_overlay={"reduce_ring": False, "event_release": False})
-    assert_trains_as_plain_torch(config, loss=loss, steps=5)
+    assert_trains_as_plain_torch(config, loss=skipping_a_layer, steps=5)
 
 
 @case("offloaded_sums", last="0.19.9", since="0.19.5", stage2_offload={"stage": 2, "zero": OFFLOAD})
@@ -201,13 +202,9 @@ def a_layer_misses_micro_batches(_, stage, zero):
 @case("zero3_sums", last="0.19.9", since="0.19.4", stage3={"stage": 3, "zero": {}})
 def a_layer_misses_a_step_that_the_script_ends(_, stage, zero):
     """No backward is known to be the step's last."""
-
-    def loss(net, rank, number):
-        return square_loss(net, rank, number, skip=2 if number in (2, 5, 6, 7) else None)
-
     for switches in ({}, {"reduce_ring": False, "event_release": False}):
         config = config_for(stage, 2, zero, managed_gradient_accumulation=False, zero_overlay=switches)
-        assert_trains_as_plain_torch(config, loss=loss, steps=5)
+        assert_trains_as_plain_torch(config, loss=skipping_a_layer, steps=5)
 
 
 @case("second_backward", "0.17.6", "0.19.9", stage2={"stage": 2})

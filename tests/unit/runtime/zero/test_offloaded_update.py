@@ -192,7 +192,9 @@ class TestOffloadedUpdate(DistributedTest):
 
         as_on_stock(config_for("zero2"), lambda make: run(make(), 2, add_noise), model={"skipped": [0, 3]})
 
-    @pytest.mark.parametrize("reads", ["nothing", "whole", "slice", "hooks_slice", "in_a_hook", "later"])
+    @pytest.mark.parametrize(
+        "reads", ["nothing", "whole", "slice", "old_slice", "hooks_slice", "in_a_hook", "later", "later_slice"]
+    )
     def test_a_weight_that_falls_idle_has_no_earlier_steps_gradient(self, reads):
         """It leaves the planned buckets within the first step. Otherwise its bucket would be sent with zeros."""
 
@@ -200,14 +202,17 @@ class TestOffloadedUpdate(DistributedTest):
             def look(_):
                 seen.append(utils.safe_get_full_grad(engine.module.blocks[0].up.weight))
 
-            engine, seen, slices = make(), [], []
+            engine, seen = make(), []
             masters = [group["params"][0] for group in engine.optimizer.param_groups]
+            slices = [master.grad[:] for master in masters if reads == "old_slice"]
             if reads == "hooks_slice":
                 weight_of(engine).register_hook(lambda _: slices.extend(master.grad[:] for master in masters))
             for number, batch in enumerate(batches(4, torch.bfloat16)):
                 engine.backward(engine(batch))
                 get_accelerator().synchronize()
                 engine.module.skipped = [0, 1]
+                if number == 3 and reads == "later_slice":
+                    seen += [master.grad[:].float().clone() for master in masters]
                 if number == 3 and reads == "later":
                     utils.safe_get_full_grad(weight_of(engine))
                 engine.step()
