@@ -22,7 +22,7 @@ SKIPS = [
         "stock doesn't tell which sums have begun",
     ),
     ("", "0.19.9", r"not_fetched_back", "stock doesn't tell which sums have begun, so it still fetches them"),
-    ("", "0.19.9", r"falls_idle.*(hooks_slice|in_a_hook)", "stock doesn't zero a gradient after its step"),
+    ("", "0.19.9", r"falls_idle.*in_a_hook", "stock doesn't zero a gradient after its step"),
     ("", "0.19.9", r"crosses_to_the_host_once.*\[2", "stock may keep its sums in a buffer of their own"),
     ("", "0.19.7", r"(offload_fp32_sums|fp16_with_fp32_sums)-1", "the fix stands down for ZeRO-1 with fp32 sums"),
     ("", "0.19.6", r"refused_as_on_stock\[collective", "the backward is refused with another error"),

@@ -1,5 +1,6 @@
 """A quick test for every fence. scripts/dev/mutation_check.py shows that each fence has one here that needs it."""
 
+import time
 from unittest import mock
 
 import deepspeed
@@ -266,11 +267,24 @@ class TestFencesOfTheOffloadedUpdate(DistributedTest):
         with simulate() as device:
             master, buffer = torch.zeros(LAYER), torch.zeros(LAYER, dtype=torch.bfloat16)
             master.grad = torch.zeros(LAYER)
-            gradients = mechanism("offload.gradients").HostGradients({master: buffer}, False, mock.Mock())
+            gradients = mechanism("offload.gradients").HostGradients(None, {master: buffer}, False, mock.Mock(), None)
             device.synchronize()
             with device.stream(device.Stream()):
                 buffer.fill_(1)
             gradients.upcast()
+
+    def test_gradients_are_upcast_once_the_thread_has_copied_them(self):
+        with simulate():
+            master, buffer = torch.zeros(LAYER), torch.zeros(LAYER, dtype=torch.bfloat16)
+            master.grad = torch.zeros(LAYER)
+            copies = mechanism("zero12.host_copies").HostCopies(mock.Mock(), overlaps=True)
+            gradients = mechanism("offload.gradients").HostGradients(
+                None, {master: buffer}, False, mock.Mock(), copies
+            )
+            with mock.patch.object(copies, "_copy_after", lambda *_: time.sleep(0.2) or buffer.fill_(1)):
+                copies.start([])
+            gradients.upcast()
+            assert master.grad.all()
 
     def test_sums_leave_the_device_once_added_and_before_they_are_read(self):
         with simulate() as device:

@@ -8,15 +8,15 @@ Note [16-bit gradients]
     ``.grad`` of each master partition is pointed at the 16-bit buffer in which the micro-batches accumulate, and the
     update upcasts and scales it piece by piece. On stock a script can compute with that gradient in fp32, finds it
     scaled after a step, and can zero it without losing the sum so far. So the first time that a script uses a
-    gradient, all of them go back to fp32 for good. ``safe_get_*`` and ``safe_set_*`` tell us of that, and so does a
-    class that each ``.grad`` has until then. That class is switched off around DeepSpeed's own uses.
+    gradient, even in the middle of backward, all of them go back to fp32 for good. ``safe_get_*`` and ``safe_set_*``
+    tell us of that, and so does a class that each ``.grad`` has until then. That class is switched off around
+    DeepSpeed's own uses.
 
 Note [Zeroing later]
     After a step, ZeRO-1/2 zeroes its gradients on the host, which takes a tenth of the step. The next backward
     overwrites nearly all of them, so at its end we zero only those of the weights that got no gradient. Until then the
-    buffer holds the last step's gradients, which no script may see. So it is zeroed at once if the script uses it, has
-    hooks that run in backward or holds a view that a hook took, and if the next backward will add to sums on the
-    device.
+    buffer holds the last step's gradients, which no script may see. So they are zeroed at once if the script uses
+    the buffer, and if the next backward will add to sums on the device.
 """
 
 import functools
@@ -28,7 +28,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from ..common import upstream_state
-from ..common.torch_private import count_views, in_backward, version_of, without_subclasses
+from ..common.torch_private import version_of, without_subclasses
 from ..guards.operations import name_of_operation, operands_touched
 from . import pinned
 from .device_sums import DeviceSums, part_of, zero3_adds_to
@@ -63,24 +63,28 @@ def on_16_bit_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
 class HostGradients:
     """The gradients of one optimizer's master partitions, and the factor by which the latest step scales them."""
 
-    def __init__(self, buffers: Mapping[Any, torch.Tensor], is_pinned: bool, sums: DeviceSums) -> None:
-        """``buffers`` has the 16-bit accumulation buffer of each master partition that has one."""
-        self._buffers, self._sums = dict(buffers), sums
+    def __init__(
+        self, optimizer: Any, buffers: Mapping[Any, torch.Tensor], is_pinned: bool, sums: DeviceSums, copies: Any
+    ) -> None:
+        """``buffers`` has the 16-bit accumulation buffer of each master partition that has one.
+
+        ``copies`` is ZeRO-1/2's ``HostCopies``, whose thread writes to those buffers. Under ZeRO-3 it is None.
+        """
+        self._optimizer, self._buffers, self._sums, self._copies = optimizer, dict(buffers), sums, copies
         self._upcast_in_this_step: set[Any] = set()  # the master partitions
         self._is_pinned = is_pinned
         self.is_stepping = False
         self._factor = 1.0
         self._versions_at_step: list[int] = []
-        self._await_zeroing = self._backward_has_begun = False  # Note [Zeroing later]
+        self._await_zeroing = False  # Note [Zeroing later]
         for master, buffer in buffers.items():
             master.grad.data = buffer
             master.grad.__class__, master.grad.ds_owner = _In16Bits, weakref.ref(self)
-        self._own_views = self._count_views()
 
-    def is_zero3_buffer(self, optimizer: Any, sub_group: int) -> bool:
+    def is_zero3_buffer(self, sub_group: int) -> bool:
         """Whether this gradient is the accumulation buffer itself, so that DeepSpeed needn't copy one to the other."""
-        master = optimizer.fp32_partitioned_groups_flat[sub_group]
-        return master in self._buffers and zero3_adds_to(optimizer, sub_group, master.grad)
+        master = self._optimizer.fp32_partitioned_groups_flat[sub_group]
+        return master in self._buffers and zero3_adds_to(self._optimizer, sub_group, master.grad)
 
     def scale(self, gradient: torch.Tensor, scale_in_place: Callable[[], object]) -> None:
         """``scale_in_place`` is DeepSpeed's unscaling and clipping.
@@ -97,45 +101,41 @@ class HostGradients:
         finally:
             gradient.data = buffer
 
-    def prepare(self, optimizer: Any, master: Any, params: Iterable[Any]) -> float:
+    def prepare(self, master: Any, params: Iterable[Any]) -> float:
         """Returns the factor by which the update has yet to multiply the gradient of this partition of ``params``.
 
         If a script steps in the middle of an accumulation, DeepSpeed has neither checked the unfinished sums for
         overflow nor counted them in the norm. They are left out, as on stock.
         """
-        was_upcast_unfinished = master in self._upcast_in_this_step and not optimizer.norm_for_param_grads
+        finished = self._optimizer.norm_for_param_grads
+        was_upcast_unfinished = master in self._upcast_in_this_step and not finished
         if master not in self._buffers and not was_upcast_unfinished:
             return 1.0
-        _zero_all_but(optimizer.norm_for_param_grads, optimizer, master, params)
+        _zero_all_but(finished, self._optimizer, master, params)
         return self._factor if master in self._buffers else 1.0
 
-    def begin_zero12_backward(self, optimizer: Any, has_hooks: bool) -> None:
+    def begin_zero12_backward(self) -> None:
         """Stock keeps a finished sum apart from further micro-batches, and a step may yet apply that sum."""
-        if has_hooks or self._sums.held_bytes():
-            self._zero_now()
-        self._backward_has_begun = True
-        if optimizer.norm_for_param_grads and not upstream_state.at_boundary(optimizer):
-            self._upcast()
+        if self._sums.held_bytes():
+            self._zero_old_gradients()
+        if self._optimizer.norm_for_param_grads and not upstream_state.at_boundary(self._optimizer):
+            self.upcast()
 
-    def has_zero12_sum(self, optimizer: Any, param: Any) -> bool:
+    def has_zero12_sum(self, param: Any) -> bool:
         """Whether DeepSpeed has sent this weight's sum to the accumulation buffer, and that is the gradient itself."""
-        number = optimizer.get_param_id(param)
-        is_on_host = bool(self._buffers) and not self._sums.is_on_device(optimizer.grad_position[number][0])
-        return is_on_host and upstream_state.is_in_the_accumulator(optimizer, number)
+        number = self._optimizer.get_param_id(param)
+        is_on_host = bool(self._buffers) and not self._sums.is_on_device(self._optimizer.grad_position[number][0])
+        return is_on_host and upstream_state.is_in_the_accumulator(self._optimizer, number)
 
-    def end_zero12_backward(self, optimizer: Any) -> None:
+    def end_zero12_backward(self) -> None:
         """Call once DeepSpeed has taken its gradients. A later backward would replace their norms."""
-        note_overflow(optimizer)
-        if self._await_zeroing:
-            self._await_zeroing, written = False, upstream_state.ids_with_host_sums(optimizer) or ()
-            for master, params in zip(self._buffers, optimizer.params_in_partition, strict=False):
-                _zero_all_but(written, optimizer, master, params)
+        note_overflow(self._optimizer)
+        self._zero_old_gradients()
 
-    def put_off_zeroing(self, optimizer: Any) -> bool:
+    def put_off_zeroing(self) -> bool:
         """Returns whether ZeRO-1/2 may leave the gradients as they are after this step. See Note [Zeroing later]."""
-        is_zeroed_on_stock = upstream_state.ids_with_host_sums(optimizer) is not None
-        is_unseen = bool(self._buffers) and self._count_views() == self._own_views
-        self._await_zeroing, self._backward_has_begun = self.is_stepping and is_zeroed_on_stock and is_unseen, False
+        is_zeroed_on_stock = upstream_state.ids_with_host_sums(self._optimizer) is not None
+        self._await_zeroing = self.is_stepping and is_zeroed_on_stock and bool(self._buffers)
         return self._await_zeroing
 
     def begin_step(self) -> None:
@@ -147,15 +147,13 @@ class HostGradients:
         self._upcast_in_this_step.clear()
 
     def upcast(self) -> None:
-        """See Note [16-bit gradients]. During a backward they are still arriving, and stay where they are."""
-        if not in_backward():
-            self._upcast()
-
-    def _upcast(self) -> None:
+        """See Note [16-bit gradients]. It first waits for the gradients that are on their way to the host."""
         if not self._buffers:
             return
-        get_accelerator().synchronize()  # the last of them may still be on their way
-        self._zero_now()
+        if self._copies is not None:
+            self._copies.wait()
+        get_accelerator().synchronize()
+        self._zero_old_gradients()
         self._sums.stay_on_the_host()
         factor = self._factor if self._versions() == self._versions_at_step else 1.0
         for master, buffer in list(self._buffers.items()):
@@ -165,15 +163,12 @@ class HostGradients:
             del self._buffers[master], master.grad.ds_owner
             self._upcast_in_this_step.add(master)
 
-    def _zero_now(self) -> None:
-        """Does the zeroing that was put off, unless new gradients have begun to arrive."""
-        if self._await_zeroing and not self._backward_has_begun and self._versions() == self._versions_at_step:
-            self._await_zeroing = False
-            for buffer in self._buffers.values():
-                buffer.zero_()
-
-    def _count_views(self) -> list[int]:
-        return list(map(count_views, self._buffers.values()))
+    def _zero_old_gradients(self) -> None:
+        """Does the zeroing that was put off, for the weights that have had no gradient since."""
+        if self._await_zeroing:
+            self._await_zeroing, written = False, upstream_state.ids_with_host_sums(self._optimizer) or ()
+            for master, params in zip(self._buffers, self._optimizer.params_in_partition, strict=True):
+                _zero_all_but(written, self._optimizer, master, params)
 
     def _versions(self) -> list[int]:
         return [version_of(tensor) for master, buffer in self._buffers.items() for tensor in (master.grad, buffer)]

@@ -52,9 +52,9 @@ def set_up_offload(engine: Any, optimizer: Any, obstacle: str | None = None) -> 
     views = functools.partial(_views_of_the_state, [] if is_zero3 else optimizer.bit16_groups)
     sums = DeviceSums(engine, optimizer, buffers, is_zero3)
     device_state = DeviceState(optimizer.optimizer, views, pieces.chunk_numel, sums)
-    optimizer.offloaded_update = OffloadedUpdate(
-        optimizer.optimizer, HostGradients(buffers, is_pinned, sums), pieces, device_state, is_pinned
-    )
+    copies = None if is_zero3 else optimizer.reducer.host_copies
+    gradients = HostGradients(optimizer, buffers, is_pinned, sums, copies)
+    optimizer.offloaded_update = OffloadedUpdate(optimizer.optimizer, gradients, pieces, device_state, is_pinned)
     if not is_zero3:
         optimizer.offloaded_update.wrap_gradient_views(optimizer)
     report(engine, f"offload_update is on{'' if is_pinned else ', and with pin_memory the device would help'}")

@@ -77,7 +77,7 @@ class OffloadedUpdate:
         (weights,) = optimizer.get_bit16_param_group(group)
         if group == 0 and any([self._pin_moments(each) for each in optimizer.single_partition_of_fp32_groups]):
             optimizer._hp_optimizer_states_linked = False  # the weights' views of the moments are old
-        scale = self.gradients.prepare(optimizer, master, optimizer.params_in_partition[group])
+        scale = self.gradients.prepare(master, optimizer.params_in_partition[group])
         self._step(master, settings, weights.data, scale, stock_step)
         optimizer._lazy_init_hp_params_optimizer_state()
 
@@ -87,7 +87,7 @@ class OffloadedUpdate:
         """As ``step_zero12``. DeepSpeed gives a ``grad_scale`` for fp32 gradients that it has left unscaled."""
         master = optimizer.fp32_partitioned_groups_flat[sub_group]
         settings = self._adam.param_groups[optimizer.sub_group_to_group_id[sub_group]]
-        factor = self.gradients.prepare(optimizer, master, optimizer.fp16_groups[sub_group])
+        factor = self.gradients.prepare(master, optimizer.fp16_groups[sub_group])
         scale = factor if grad_scale is None else grad_scale
         self._pin_moments(master)
         self._step(master, settings, optimizer.fp16_partitioned_groups_flat[sub_group].data, scale, stock_step)

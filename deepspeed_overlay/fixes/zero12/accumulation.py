@@ -28,9 +28,9 @@ class AccumulatedGradients:
     in fp32 or on the host.
     """
 
-    def __init__(self, optimizer: Any, host: HostCopies | None) -> None:
+    def __init__(self, optimizer: Any, host_copies: HostCopies | None) -> None:
+        self.host_copies = host_copies
         self._optimizer = optimizer
-        self._host = host
         self._dtype = optimizer._gradient_reduction_buffer_dtype()
         groups = range(len(optimizer.bit16_groups))
         self._in_fp32 = [optimizer._use_compact_grad_partition_buffer(group) for group in groups]
@@ -44,11 +44,11 @@ class AccumulatedGradients:
             reduced = buffer if len(bucket.weights) == 1 else buffer[offset : offset + weight.numel]
             if self._in_fp32[weight.group]:
                 self._add_in_fp32(weight, reduced[weight.own])
-            elif self._host is None:
+            elif self.host_copies is None:
                 gradients = self._gradients if self._this_backward is None else self._this_backward
                 is_kept = _add(gradients, weight, reduced.to(self._dtype), may_keep=reduced is buffer) is buffer
             for_host.append((weight, reduced))
-        return BufferUse(is_kept, self._host.start(for_host) if self._host is not None and for_host else None)
+        return BufferUse(is_kept, self.host_copies.start(for_host) if self.host_copies and for_host else None)
 
     def keep_this_backward_apart(self) -> None:
         """Until ``add_this_backward``, so that hooks can be shown this micro-batch's gradients alone."""

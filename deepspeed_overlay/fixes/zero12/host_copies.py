@@ -5,7 +5,7 @@
 
 DeepSpeed's code for that makes the host wait: for each copy unless the memory is pinned, and before it adds to an
 earlier sum. So under overlap it runs on a thread and a stream of its own. Nothing else touches the offloaded gradients
-until backward has waited for all of the copies.
+without first waiting for all of the copies.
 """
 
 from concurrent import futures
@@ -55,6 +55,11 @@ class HostCopies:
             self._copy(gradients)
             return None
         return HostCopy(self._thread.submit(self._copy_after, record_event(current_stream()), gradients))
+
+    def wait(self) -> None:
+        """The host waits for every copy that has been started."""
+        if self._thread is not None:
+            self._thread.submit(lambda: None).result()
 
     def _copy_after(self, reduced: Event, gradients: _Reduced) -> None:
         self._stream.wait_event(reduced)

@@ -39,6 +39,7 @@ class Reducer:
         speculation: "Speculation | None" = None,
     ) -> None:
         self.hooks = HookWatch(engine, optimizer)
+        self.host_copies = accumulated.host_copies
         self._engine = engine
         self._optimizer = optimizer
         self._weights = {id(weight.param): weight for weight in weights}
@@ -96,7 +97,7 @@ class Reducer:
             is_last = self._engine.is_gradient_accumulation_boundary()
             upstream_state.mark_boundary(self._optimizer, is_last)
             if (update := getattr(self._optimizer, "offloaded_update", None)) is not None:
-                update.gradients.begin_zero12_backward(self._optimizer, self.hooks.has_hooks())
+                update.gradients.begin_zero12_backward()
             if only_at_boundary and not is_last:
                 return
         hooks_may_look = self._prepare_to_send()
@@ -210,7 +211,7 @@ class Reducer:
         epilogue()
         self._optimizer._wait_for_offload_copies()  # safe_get_full_grad reads them from the host
         if (update := getattr(self._optimizer, "offloaded_update", None)) is not None:
-            update.gradients.end_zero12_backward(self._optimizer)
+            update.gradients.end_zero12_backward()
 
 
 def _nothing_reads_gradients_yet(optimizer: Any) -> bool:

@@ -175,7 +175,7 @@ def without_a_second_copy(stock: Stock, self: Any, *args: Any, **kwargs: Any) ->
     masters = self.fp32_partitioned_groups_flat
     self.fp32_partitioned_groups_flat = [
         SimpleNamespace(grad=master.grad.new_empty(len(master.grad), device="meta"))
-        if update.gradients.is_zero3_buffer(self, index)
+        if update.gradients.is_zero3_buffer(index)
         else master
         for index, master in enumerate(masters)
     ]

@@ -178,7 +178,7 @@ def without_zeroing(stock: Stock, self: Any) -> None:
     if self.offloaded_update is not None and self.offloaded_update.is_stepping:
         self._hidden_partitions.close()
     masters = self.single_partition_of_fp32_groups
-    if self.offloaded_update is not None and self.offloaded_update.gradients.put_off_zeroing(self):
+    if self.offloaded_update is not None and self.offloaded_update.gradients.put_off_zeroing():
         self.single_partition_of_fp32_groups = []
     try:
         stock(self)
@@ -188,7 +188,7 @@ def without_zeroing(stock: Stock, self: Any) -> None:
 
 @OFFLOAD.around(Optimizer, "async_inplace_copy_grad_to_fp32_buffer_from_gpu")
 def without_a_second_copy(stock: Stock, self: Any, param: Any) -> None:
-    if self.offloaded_update is not None and self.offloaded_update.gradients.has_zero12_sum(self, param):
+    if self.offloaded_update is not None and self.offloaded_update.gradients.has_zero12_sum(param):
         self.clear_grad_attribute(param)
     else:
         stock(self, param)

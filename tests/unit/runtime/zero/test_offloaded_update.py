@@ -227,11 +227,45 @@ class TestOffloadedUpdate(DistributedTest):
         with mock.patch.object(mechanism("zero12.order"), "_PATIENCE", 1):
             as_on_stock(config_for("zero2", {**CLIPPED, "gradient_accumulation_steps": 2}), job)
 
+    @pytest.mark.parametrize("path", ["zero1", "zero2", "zero3"])
+    @pytest.mark.parametrize("micro_batch", [2, 3])
+    @pytest.mark.parametrize("by", ["hook", "function"])
+    def test_a_slice_taken_in_backward_follows_the_gradient(self, path, micro_batch, by):
+        """Some gradients have reached the host by then and some haven't, and one block has fallen idle."""
+
+        def job(make):
+            def take_slices(_):
+                slices.extend(master.grad[:] for master in engine.basic_optimizer.state)
+
+            class TakesSlices(torch.autograd.Function):
+                forward = staticmethod(lambda _, hidden: hidden.clone())
+                backward = staticmethod(lambda _, gradient: take_slices(gradient) or gradient)
+
+            def in_backward(_, __, hidden):
+                if engine.micro_steps == micro_batch and by == "hook":
+                    hidden.register_hook(take_slices)
+                return TakesSlices.apply(hidden) if engine.micro_steps == micro_batch and by == "function" else hidden
+
+            def look(engine):
+                engine.module.skipped = [3]
+                for param in engine.module.parameters() if slices else ():
+                    utils.safe_get_full_grad(param)  # the newest ZeRO-3 clips a gradient only once it is asked for it
+                return [each.clone() for each in slices]
+
+            engine, slices = make(), []
+            engine.module.blocks[0].register_forward_hook(in_backward)
+            outcome = run(engine, 3, before_step=look, after_step=look)
+            assert slices
+            return outcome
+
+        with mock.patch.object(mechanism("zero12.order"), "_PATIENCE", 1):
+            as_on_stock(config_for(path, {**CLIPPED, "gradient_accumulation_steps": 2}), job)
+
     @pytest.mark.parametrize("path", ["zero2", "zero3"])
     @pytest.mark.parametrize("accumulation", ["managed", "unmanaged"])
     def test_deepspeeds_own_uses_leave_the_gradients_in_16_bits(self, path, accumulation, tmp_path):
         top_level = {"gradient_accumulation_steps": 2, "managed_gradient_accumulation": accumulation == "managed"}
-        with with_a_device():
+        with with_a_device(), mock.patch.dict("os.environ", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):  # as 0.15.4 needs
             engine = build(config_for(path, CLIPPED | top_level))
             for number, batch in enumerate(batches(6, torch.bfloat16), 1):
                 engine.module.skipped = [number % 2]
