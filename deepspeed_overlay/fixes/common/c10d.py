@@ -6,6 +6,7 @@
 DeepSpeed allows such calls only under ``deepspeed/comm``, so that is where the patch series puts this file.
 """
 
+import os
 import weakref
 from typing import Any
 
@@ -32,6 +33,12 @@ def is_gloo(group: Any) -> bool:
     if (group := group_or_world(group)) not in _is_gloo:
         _is_gloo[group] = torch.distributed.get_backend(group) == "gloo"
     return _is_gloo[group]
+
+
+def blocks_the_host(group: Any, device: torch.device) -> bool:
+    """Whether the host may wait in a blocking collective. On NCCL only the current stream does, by default."""
+    is_asked_for = "TORCH_NCCL_BLOCKING_WAIT" in os.environ or "NCCL_BLOCKING_WAIT" in os.environ
+    return is_asked_for or device.type != "cuda" or is_gloo(group)
 
 
 def size_of(group: Any) -> int:

@@ -23,7 +23,7 @@ import torch
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 
-from .c10d import all_gather_objects
+from .c10d import all_gather_objects, blocks_the_host
 from .streams import Event, Stream, current_stream, record_event, switched_to
 from .wait_clock import Cause, waits_for
 
@@ -50,6 +50,9 @@ class PendingMax(NamedTuple):
     on_host: torch.Tensor
     arrived: Event  # None on a CPU, where the launch has waited
 
+    def is_done(self) -> bool:
+        return self.arrived is None or bool(self.arrived.query())
+
     @waits_for(Cause.RANKS)
     def result(self) -> list[int]:
         if self.arrived is not None:
@@ -57,8 +60,8 @@ class PendingMax(NamedTuple):
         return self.on_host.tolist()
 
 
-class PolledMax(NamedTuple):
-    """An all-reduce for which nothing waits until it is read, so that this rank can go on if the others never join."""
+class AsyncMax(NamedTuple):
+    """As ``PendingMax``, for a backend whose blocking calls make the host wait."""
 
     on_device: torch.Tensor
     stream: Stream
@@ -97,13 +100,19 @@ class RankSync:
             has_streams = not get_accelerator().is_synchronized_device()
             return PendingMax(on_host, record_event(current_stream()) if has_streams else None)
 
-    def start_polled_max(self, numbers: Sequence[int]) -> PolledMax:
-        """It may stay unread, and so has memory of its own. No other stream may use what this one allocates."""
-        with _on(self._stream):
+    def start_polled_max(self, numbers: Sequence[int]) -> PendingMax | AsyncMax:
+        """As ``start_max``, but the host never waits, so that this rank can go on if the others never join.
+
+        NCCL gets a blocking call, which runs at the priority of this stream. An asynchronous one would run on NCCL's
+        own stream, and there wait for compute's kernels, such as the LM head's.
+        """
+        if not blocks_the_host(self.group, self._device):
+            return self.start_max(numbers)
+        with _on(self._stream):  # the call may stay unread, and so has memory of its own
             on_device = torch.empty(len(numbers), dtype=torch.int64, device=self._device)
             on_device.copy_(self._on_host(numbers, torch.int64), non_blocking=True)
             work = dist.all_reduce(on_device, op=dist.ReduceOp.MAX, group=self.group, async_op=True)
-        return PolledMax(on_device, self._stream, work)
+        return AsyncMax(on_device, self._stream, work)
 
     def max(self, numbers: Sequence[int], dtype: torch.dtype = torch.int64) -> list[int]:
         return self.start_max(numbers, dtype).result()

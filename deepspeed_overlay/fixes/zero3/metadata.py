@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ..common.c10d import ranks_of
 from ..common.rank_check import listed, named
-from ..common.rank_sync import PolledMax, RankSync, digest, least_and_most, with_negatives
+from ..common.rank_sync import AsyncMax, PendingMax, RankSync, digest, least_and_most, with_negatives
 from .deadlocks import DeadlockCheck
 from .plan.planner import Phase
 
@@ -60,7 +60,7 @@ class MetadataExchange:
         self._ranks = ranks
         self._deadlocks = deadlocks
         self._sent = 0
-        self._unread: PolledMax | None = None
+        self._unread: PendingMax | AsyncMax | None = None
 
     def note_sent(self, *numbers: int) -> None:
         self._sent = digest((self._sent, *numbers))
@@ -95,7 +95,7 @@ class MetadataExchange:
         self.waiting_in = None
         return StatusRange(least, most)
 
-    def _launch(self, status: Status) -> PolledMax:
+    def _launch(self, status: Status) -> PendingMax | AsyncMax:
         self._deadlocks.before_launch()
         status = status._replace(sent=self._sent, token=1 + secrets.randbits(62))
         pending = self._ranks.start_polled_max(with_negatives(status))
