@@ -41,6 +41,7 @@ _OWN = {
             .gradient_average .use_separate_grad_accum ._grad_acc_hooks .all_gather_dp_groups
         """,
         "runtime/utils.py": "all_gather_dp_groups()",
+        "utils/mixed_precision_linkage.py": ".get_full_hp_grad .set_full_hp_grad",
         "utils/timer.py": ".sync_current_stream .synchronized",
     },
     "event_release": {
@@ -51,6 +52,7 @@ _OWN = {
             independent_gradient_partition_epilogue backward_epilogue _post_step get_grad_norm_direct
             overlapping_partition_gradients_reduce_epilogue() _pre_step() zero_grad offload_states()
             checkpoint_event_epilogue() set_fp32_grad_for_param() update_fp32_grad_for_param_vectorized()
+            get_fp32_grad_for_param() get_local_fp32_grad_for_param() set_local_grad_for_param()
             set_full_hp_param() _grad_accumulation_dtype() .should_refresh_expected_hook_count .enable_sanity_checks
         """,
         "runtime/zero/parameter_offload.py": """

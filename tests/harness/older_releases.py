@@ -32,6 +32,7 @@ SKIPS = [
     ("", "0.19.3", r"unmanaged", "stock lacks this feature"),
     ("", "0.19.2", r"read_every_weight-3|hooks_taken_off|gather_after_an_edit", "stock can't gather after backward"),
     ("", "0.19.2", r"\[muon-", "the fix stands down for Muon"),
+    ("", "0.15.4", r"no_sync_at_a_boundary", "stock lacks this feature"),
     ("", "0.19.0", r"\[coalesced-", "stock lacks this feature"),
     ("", "0.18.9", r"handed_back\[offload_states|reloads-zero3", "stock offloads only FusedAdam's state"),
     ("", "0.18.9", r"zero12_has_no_race|fits_where_stock_fits\[oversized", "stock's ZeRO-1/2 has races"),

@@ -75,6 +75,17 @@ class TestFaults(DistributedTest):
             ):
                 train(config, micro_step=micro_step)
 
+    def test_no_sync_at_a_boundary_of_an_overlapped_zero1_names_its_cure(self):
+        """Stock refuses it too."""
+
+        def micro_step(engine, batch):
+            with engine.no_sync():
+                forward_backward(engine, batch)
+            return forward_backward(engine, batch)
+
+        with pytest.raises(AssertionError, match="remove overlap_comm"):
+            train(make_config(1, gradient_accumulation_steps=1), micro_step=micro_step)
+
     def test_a_bucket_that_was_lost_is_not_passed_over(self):
         def micro_step(engine, batch):
             with mock.patch.object(deepspeed.comm, "reduce", fail), pytest.raises(torch.OutOfMemoryError):

@@ -1,6 +1,5 @@
 """A quick test for every fence. scripts/dev/mutation_check.py shows that each fence has one here that needs it."""
 
-import time
 from unittest import mock
 
 import deepspeed
@@ -162,6 +161,16 @@ class TestFences(DistributedTest):
         with mock.patch.object(deepspeed.comm, "all_reduce", all_reduce):
             assert mechanism("common.rank_sync").RankSync(None).start_polled_max([5, -5]).result() == [9, -1]
 
+    def test_metadata_that_holds_up_only_the_gather_stream(self):
+        """As on NCCL. The rank polls an event, which a late device would never pass."""
+        with (
+            simulate("early"),
+            mock.patch.object(mechanism("common.rank_sync"), "blocks_the_host", return_value=False),
+            mock.patch.object(deepspeed.comm, "all_reduce", wraps=deepspeed.comm.all_reduce) as all_reduce,
+        ):
+            train(make_config(3), SMALL, expect_fix=True)
+        assert all_reduce.called and not any(call.kwargs.get("async_op") for call in all_reduce.call_args_list)
+
     def test_stock_gather_after_a_step(self):
         config, _ = variant(KEPT_STOCK, "all_reduce", 3)
         with simulate(), engine_for({**config, "gradient_accumulation_steps": 1}, SMALL) as engine:
@@ -281,10 +290,18 @@ class TestFencesOfTheOffloadedUpdate(DistributedTest):
             gradients = mechanism("offload.gradients").HostGradients(
                 None, {master: buffer}, False, mock.Mock(), copies
             )
-            with mock.patch.object(copies, "_copy_after", lambda *_: time.sleep(0.2) or buffer.fill_(1)):
-                copies.start([])
+            with mock.patch.object(copies, "_copy_after", lambda *_: buffer.fill_(1)):
+                copies.start([], hooks_may_look=False)
             gradients.upcast()
             assert master.grad.all()
+
+    def test_a_copy_that_hooks_may_look_at_follows_the_threads(self):
+        with simulate():
+            copies, order = mechanism("zero12.host_copies").HostCopies(mock.Mock(), overlaps=True), []
+            copies._copy_after, copies._copy = lambda _, own: order.append(own), order.append
+            copies.start("earlier", hooks_may_look=False)
+            copies.start("later", hooks_may_look=True)
+            assert order == ["earlier", "later"]
 
     def test_sums_leave_the_device_once_added_and_before_they_are_read(self):
         with simulate() as device:

@@ -244,3 +244,10 @@ def test_the_advice_fits_the_waits_and_the_memory(weights, gradients, spare, adv
     line = first_steps.describe({Cause.WEIGHTS: weights, Cause.GRADIENTS: gradients}, None, 20e9, spare, remedies)
     assert line.startswith(f"spent {weights + gradients:.0%} of a step") and line.endswith(advice)
     assert f"peaked at 20 GB, with {spare / 1e9:g} GB spare" in line
+
+
+def test_one_rank_waits_for_no_link_and_no_other_rank():
+    with mock.patch.object(first_steps, "dist", mock.Mock(get_world_size=lambda: 1)):
+        assert "20% of a step waiting on communication with the host." in first_steps.describe(
+            {Cause.WEIGHTS: 0.2}, None, 0, 0, []
+        )

@@ -36,9 +36,10 @@ def is_gloo(group: Any) -> bool:
 
 
 def blocks_the_host(group: Any, device: torch.device) -> bool:
-    """Whether the host may wait in a blocking collective. On NCCL only the current stream does, by default."""
+    """Whether the host may wait in a call with ``async_op=False``. On NCCL, by default, only the stream does."""
     is_asked_for = "TORCH_NCCL_BLOCKING_WAIT" in os.environ or "NCCL_BLOCKING_WAIT" in os.environ
-    return is_asked_for or device.type != "cuda" or is_gloo(group)
+    backends = set(torch.distributed.get_backend_config(group).split(","))
+    return is_asked_for or device.type != "cuda" or not backends.isdisjoint({"cuda:gloo", "cuda:mpi"})
 
 
 def size_of(group: Any) -> int:

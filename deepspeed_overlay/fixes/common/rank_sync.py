@@ -13,6 +13,7 @@ Note [Memory for the metadata]
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -61,14 +62,14 @@ class PendingMax(NamedTuple):
 
 
 class AsyncMax(NamedTuple):
-    """As ``PendingMax``, for a backend whose blocking calls make the host wait."""
+    """As ``PendingMax``, for a backend on which ``async_op=False`` would make the host wait."""
 
     on_device: torch.Tensor
     stream: Stream
     work: Any
 
     def is_done(self) -> bool:
-        """DeepSpeed wraps the work of a call that it takes through the host."""
+        """DeepSpeed wraps the work in a ``StagedWork`` if it takes a device's tensor through the host."""
         return bool(getattr(self.work, "work", self.work).is_completed())
 
     def result(self) -> list[int]:
@@ -101,14 +102,15 @@ class RankSync:
             return PendingMax(on_host, record_event(current_stream()) if has_streams else None)
 
     def start_polled_max(self, numbers: Sequence[int]) -> PendingMax | AsyncMax:
-        """As ``start_max``, but the host never waits, so that this rank can go on if the others never join.
+        """As ``start_max``, but the host waits on no backend, so that this rank can go on if the others never join.
 
-        NCCL gets a blocking call, which runs at the priority of this stream. An asynchronous one would run on NCCL's
-        own stream, and there wait for compute's kernels, such as the LM head's.
+        On NCCL, ``async_op=False`` holds up only this stream, and from torch 2.8 runs at its high priority. With
+        ``async_op=True`` the call would run on NCCL's own stream, and get no turn during the LM head's product.
         """
-        if not blocks_the_host(self.group, self._device):
+        if not self._blocks_the_host:
             return self.start_max(numbers)
-        with _on(self._stream):  # the call may stay unread, and so has memory of its own
+        # The call may stay unread, and so has memory of its own. No other stream may use what this one allocates.
+        with _on(self._stream):
             on_device = torch.empty(len(numbers), dtype=torch.int64, device=self._device)
             on_device.copy_(self._on_host(numbers, torch.int64), non_blocking=True)
             work = dist.all_reduce(on_device, op=dist.ReduceOp.MAX, group=self.group, async_op=True)
@@ -150,6 +152,10 @@ class RankSync:
         with _on(self._stream):
             texts = all_gather_objects(text, self.group)
         return [json.loads(text) for text in dict.fromkeys(texts) if text != "null"], False
+
+    @functools.cached_property
+    def _blocks_the_host(self) -> bool:
+        return blocks_the_host(self.group, self._device)
 
     def _on_host(self, numbers: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Pinned, so that copying them doesn't make the host wait."""

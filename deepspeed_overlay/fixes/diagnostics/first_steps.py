@@ -140,6 +140,8 @@ def describe(
 
 
 def _for_what(blame: Blame | None) -> str:
+    if dist.is_initialized() and dist.get_world_size() == 1:
+        return " with the host"
     if blame is None:
         return ", for the link or for a late rank"
     if blame.late < _WORTHWHILE:

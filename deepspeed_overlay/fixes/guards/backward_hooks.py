@@ -6,9 +6,12 @@
 The fixes take a gradient away as it arrives. While there are such hooks, it stays until DeepSpeed's own bucket would
 have left. Hooks on modules, weights and their ``AccumulateGrad`` nodes can be listed. Those on activations can't, but
 torch numbers every hook of any kind, so one that was made since forward began shows in that count.
+
+An autograd function can't be foreseen in either way, and so is refused if it asks DeepSpeed for a gradient.
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -19,6 +22,7 @@ from ..common import torch_private
 from ..common.engine_log import report
 
 _discounted = 0
+_watches: "weakref.WeakSet[HookWatch]" = weakref.WeakSet()
 
 
 def discount_hooks(count: int) -> None:
@@ -55,6 +59,7 @@ class HookWatch:
         self._made_in_last_pass = False
         self._in_forward = False  # or between several forwards and their backward
         self._reported = False
+        _watches.add(self)
 
     @torch.compiler.disable
     def begin_forward(self) -> None:
@@ -94,6 +99,16 @@ class HookWatch:
         with own_hooks():
             tables = torch_private.backward_hook_tables(self._engine.module)
             return any(table and not self._own.issuperset(table) for table in tables)
+
+
+def check_gradient_request() -> None:
+    """Call where ``safe_get_full_grad`` and its kin reach for a reduced gradient."""
+    if torch_private.in_backward() and _watches and not any(each.may_look or each.has_hooks() for each in _watches):
+        raise RuntimeError(
+            "The script asks for a weight's gradient, or sets it, in the middle of backward and outside any hook, as "
+            "an autograd function would. ZeRO may be reducing that gradient already. Do it after backward, or in a "
+            "hook on a module, a weight or an activation."
+        )
 
 
 def run_last(handles: Iterable[RemovableHandle]) -> None:

@@ -16,7 +16,7 @@ Note [Zeroing later]
     After a step, ZeRO-1/2 zeroes its gradients on the host, which takes a tenth of the step. The next backward
     overwrites nearly all of them, so at its end we zero only those of the weights that got no gradient. Until then the
     buffer holds the last step's gradients, which no script may see. So they are zeroed at once if the script uses
-    the buffer, and if the next backward will add to sums on the device.
+    the buffer, or if the next backward will add to sums on the device.
 """
 
 import functools
@@ -107,7 +107,7 @@ class HostGradients:
         If a script steps in the middle of an accumulation, DeepSpeed has neither checked the unfinished sums for
         overflow nor counted them in the norm. They are left out, as on stock.
         """
-        finished = self._optimizer.norm_for_param_grads
+        finished = self._optimizer.norm_for_param_grads  # only a step's last backward takes a gradient's norm
         was_upcast_unfinished = master in self._upcast_in_this_step and not finished
         if master not in self._buffers and not was_upcast_unfinished:
             return 1.0
@@ -115,7 +115,10 @@ class HostGradients:
         return self._factor if master in self._buffers else 1.0
 
     def begin_zero12_backward(self) -> None:
-        """Stock keeps a finished sum apart from further micro-batches, and a step may yet apply that sum."""
+        """A script may run further micro-batches after a step's last backward, and then step.
+
+        Stock adds those up apart from the gradient that the step applies, which takes two buffers.
+        """
         if self._sums.held_bytes():
             self._zero_old_gradients()
         if self._optimizer.norm_for_param_grads and not upstream_state.at_boundary(self._optimizer):
@@ -147,14 +150,15 @@ class HostGradients:
         self._upcast_in_this_step.clear()
 
     def upcast(self) -> None:
-        """See Note [16-bit gradients]. It first waits for the gradients that are on their way to the host."""
-        if not self._buffers:
-            return
+        """Call before a script uses a gradient. See Note [16-bit gradients]."""
         if self._copies is not None:
             self._copies.wait()
-        get_accelerator().synchronize()
+        if not self._buffers:
+            return
+        get_accelerator().synchronize()  # the last gradients may still be on their way
         self._zero_old_gradients()
         self._sums.stay_on_the_host()
+        # If nothing has been written since the step, these are its gradients, which stock leaves scaled.
         factor = self._factor if self._versions() == self._versions_at_step else 1.0
         for master, buffer in list(self._buffers.items()):
             with torch.inference_mode(False):  # training goes on to write to it

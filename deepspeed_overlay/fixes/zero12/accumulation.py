@@ -48,7 +48,9 @@ class AccumulatedGradients:
                 gradients = self._gradients if self._this_backward is None else self._this_backward
                 is_kept = _add(gradients, weight, reduced.to(self._dtype), may_keep=reduced is buffer) is buffer
             for_host.append((weight, reduced))
-        return BufferUse(is_kept, self.host_copies.start(for_host) if self.host_copies and for_host else None)
+        if self.host_copies is None or not for_host:
+            return BufferUse(is_kept, None)
+        return BufferUse(is_kept, self.host_copies.start(for_host, hooks_may_look=self._this_backward is not None))
 
     def keep_this_backward_apart(self) -> None:
         """Until ``add_this_backward``, so that hooks can be shown this micro-batch's gradients alone."""

@@ -4,8 +4,8 @@
 """Takes reduced gradients to an offloaded ZeRO-1/2 optimizer.
 
 DeepSpeed's code for that makes the host wait: for each copy unless the memory is pinned, and before it adds to an
-earlier sum. So under overlap it runs on a thread and a stream of its own. Nothing else touches the offloaded gradients
-without first waiting for all of the copies.
+earlier sum. So under overlap it runs on a thread and a stream of its own, and backward ends with a wait for all of the
+copies. While a script's hooks may look at the offloaded gradients, it runs on the reduction stream, as on stock.
 """
 
 from concurrent import futures
@@ -42,6 +42,7 @@ class HostCopies:
         self._dtype = optimizer._gradient_reduction_buffer_dtype()
         self._stand_ins: dict[Weight, SimpleNamespace] = {}
         self._thread: futures.ThreadPoolExecutor | None = None
+        self._latest: futures.Future[None] | None = None
         if overlaps:
             accelerator = get_accelerator()
             self._stream = accelerator.Stream()
@@ -49,17 +50,20 @@ class HostCopies:
                 1, "zero_overlay", accelerator.set_device, (accelerator.current_device(),)
             )
 
-    def start(self, gradients: _Reduced) -> HostCopy | None:
+    def start(self, gradients: _Reduced, hooks_may_look: bool) -> HostCopy | None:
         """``gradients`` are ready on the current stream."""
-        if self._thread is None:
+        if self._thread is None or hooks_may_look:
+            self.wait()
             self._copy(gradients)
             return None
-        return HostCopy(self._thread.submit(self._copy_after, record_event(current_stream()), gradients))
+        self._latest = self._thread.submit(self._copy_after, record_event(current_stream()), gradients)
+        return HostCopy(self._latest)
 
     def wait(self) -> None:
-        """The host waits for every copy that has been started."""
-        if self._thread is not None:
-            self._thread.submit(lambda: None).result()
+        """The host waits for the thread's copies."""
+        latest, self._latest = self._latest, None
+        if latest is not None:
+            latest.result()
 
     def _copy_after(self, reduced: Event, gradients: _Reduced) -> None:
         self._stream.wait_event(reduced)

@@ -106,7 +106,8 @@ class Reducer:
             raise AssertionError(
                 f"The gradient of {self._optimizer.param_names.get(param, 'a weight')} has already been reduced. "
                 "ZeRO-1/2 can't take another after a backward that raised. If the script has hooks on gradients, it "
-                "can't take one from a second reentrant checkpoint either: pass use_reentrant=False."
+                "can't take one from a second reentrant checkpoint either: pass use_reentrant=False. If the script "
+                "accumulates by no_sync(), remove overlap_comm or set gradient_accumulation_steps."
             )
         if stays_visible:
             self._arrived.add(weight)

@@ -8,6 +8,7 @@ from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
 from ...fixes.common import upstream_state
+from ...fixes.guards.backward_hooks import check_gradient_request
 from ...fixes.offload.gradients import on_16_bit_gradients, without_gradient
 from ...fixes.offload.update import with_offloaded_update
 from ...fixes.repairs import leaf_gradients
@@ -102,6 +103,16 @@ def set_fp32_grad_for_param(stock: Stock, self: Any, value: torch.Tensor, param:
 @RELEASE.around(Stage3, "update_fp32_grad_for_param_vectorized")
 def update_gradients(stock: Stock, self: Any, update_func: Stock, param_list: list[Any]) -> None:
     stock(self, lambda gradient, param: padded(update_func(gradient, param), param), param_list)
+
+
+@RELEASE.around(Stage3, "get_fp32_grad_for_param")
+@RELEASE.around(Stage3, "set_fp32_grad_for_param")
+@RELEASE.around(Stage3, "get_local_fp32_grad_for_param")
+@RELEASE.around(Stage3, "set_local_grad_for_param")
+@RELEASE.around(Stage3, "update_fp32_grad_for_param_vectorized")
+def checking_the_request(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    check_gradient_request()
+    return stock(self, *args, **kwargs)
 
 
 @RELEASE.around(Stage3, "set_full_hp_param")

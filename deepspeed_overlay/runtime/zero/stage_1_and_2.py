@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
+from deepspeed.utils import mixed_precision_linkage
 
-from ...fixes.guards.backward_hooks import run_last
+from ...fixes.guards.backward_hooks import check_gradient_request, run_last
 from ...fixes.offload.gradients import note_overflow, on_16_bit_gradients
 from ...fixes.offload.update import with_offloaded_update
 from ...fixes.zero12.update import flat_master_gradient, norms_in_place_of, overflowed
@@ -94,6 +95,14 @@ def finalize_gradient_accumulation_boundary(stock: Stock, self: Any) -> None:
         epilogue = underneath(independent_gradient_partition_epilogue)
         self.reducer.end_accumulation(lambda: _without_barriers(epilogue, self))
         _without_barriers(stock, self)
+
+
+@RING.around(mixed_precision_linkage, "get_full_hp_grad")
+@RING.around(mixed_precision_linkage, "set_full_hp_grad")
+def checking_the_request(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """The optimizer has that module bind these two functions to each of its weights."""
+    check_gradient_request()
+    return stock(*args, **kwargs)
 
 
 @RING.around(Optimizer, "has_overflow_partitioned_grads_serial")

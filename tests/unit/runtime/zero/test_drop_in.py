@@ -8,7 +8,7 @@ import pytest
 import torch
 from deepspeed.runtime.zero import GatheredParameters
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from deepspeed.utils import safe_set_full_fp32_param
+from deepspeed.utils import safe_get_full_grad, safe_set_full_fp32_param, safe_set_full_grad
 from harness import DistributedTest
 from harness.faults import race_prone
 from harness.lifetimes import initialize, step
@@ -123,6 +123,22 @@ class TestGradientHooks(DistributedTest):
                 return forward_backward(engine, batch)
 
         as_on_stock(make_config(stage), None, micro_step, 3)
+
+    @pytest.mark.parametrize("stage", [2, 3])
+    @pytest.mark.parametrize("use", ["get", "set"])
+    def test_an_autograd_function_that_asks_for_a_gradient_is_refused(self, stage, use):
+        def ask():
+            weight = engine.module.blocks[4].up.weight
+            safe_get_full_grad(weight) if use == "get" else safe_set_full_grad(weight, torch.ones(WIDTH, WIDTH))
+
+        mechanism("guards.backward_hooks")._watches.clear()  # an earlier test may have left an engine with hooks
+        with engine_for(make_config(stage, ONE_BUCKET)) as engine:
+            for _ in range(4):
+                step(engine, 1)
+            mark = mechanism("common.backward_marks").mark
+            engine.module.blocks[0].register_forward_hook(lambda _, __, output: mark(output, ask))
+            with pytest.raises(RuntimeError, match="Do it after backward, or in a hook"):
+                step(engine, 1)
 
     def test_the_flops_profilers_hooks_dont_count(self):
         config = make_config(2, flops_profiler={"enabled": True, "profile_step": 1, "detailed": False})

@@ -261,6 +261,28 @@ class TestOffloadedUpdate(DistributedTest):
         with mock.patch.object(mechanism("zero12.order"), "_PATIENCE", 1):
             as_on_stock(config_for(path, {**CLIPPED, "gradient_accumulation_steps": 2}), job)
 
+    @pytest.mark.parametrize("through", ["safe_set_full_grad", "master"])
+    def test_a_hook_edits_the_gradients_that_stocks_buckets_have_brought(self, through):
+        """Stock's copies to unpinned memory have ended by the time that the hook runs."""
+
+        def job(make):
+            def halve(_):
+                if through == "master":
+                    for master in engine.basic_optimizer.state:
+                        master.grad.mul_(0.5)
+                else:
+                    weight = engine.module.blocks[3].up.weight
+                    utils.safe_set_full_grad(weight, utils.safe_get_full_grad(weight) / 2)
+
+            run(engine := make(), 1)
+            engine.module.blocks[1].register_forward_hook(lambda _, __, hidden: hidden.register_hook(halve) and None)
+            return run(engine, 3)
+
+        unpinned = {"device": "cpu", "pin_memory": False}
+        config = config_for("zero2", {**CLIPPED, "gradient_accumulation_steps": 1}, unpinned)
+        del config["zero_optimization"]["overlap_comm"]
+        as_on_stock(config, job, device_helps=False)
+
     @pytest.mark.parametrize("path", ["zero2", "zero3"])
     @pytest.mark.parametrize("accumulation", ["managed", "unmanaged"])
     def test_deepspeeds_own_uses_leave_the_gradients_in_16_bits(self, path, accumulation, tmp_path):
