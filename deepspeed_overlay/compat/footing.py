@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 _COMMON = {
+    "profiling/flops_profiler/profiler.py": ".start_profile",
     "runtime/config.py": "_initialize_params()",
     "runtime/engine.py": """
         _configure_zero_optimizer() _configure_distributed_model() DeepSpeedEngine.forward()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.profiling.flops_profiler.profiler import FlopsProfiler
 from deepspeed.runtime import engine
 from deepspeed.runtime.engine import DeepSpeedEngine
 
@@ -24,7 +25,7 @@ from ..fixes.common import upstream_state
 from ..fixes.common.coverage import check_coverage
 from ..fixes.common.rank_check import check_ranks_agree, sign_in
 from ..fixes.diagnostics.first_steps import note_forward
-from ..fixes.guards.backward_hooks import discount_hooks
+from ..fixes.guards.backward_hooks import discount_hooks, own_hooks, watch_inputs
 from ..fixes.lifetime.ownership import (
     attach_ownership,
     destroy_once,
@@ -113,7 +114,15 @@ def forward(stock: Stock, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     note_forward(self)
     begin_zero12_forward(self.optimizer)
     begin_zero3_forward(self)
+    watch_inputs(self.optimizer, (args, kwargs))
     return stock(self, *args, **kwargs)
+
+
+@(RING | RELEASE).around(FlopsProfiler, "start_profile")
+def start_profile(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """The engine's forward calls it, and it hooks the forward of every module."""
+    with own_hooks():
+        return stock(*args, **kwargs)
 
 
 @(RING | RELEASE).around(DeepSpeedEngine, "_backward_prologue")

@@ -6,7 +6,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -223,19 +223,19 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 # torch has no way to list hooks.
 
 
-def backward_hook_tables(model: Any) -> Iterator[Any]:
+def backward_hook_tables(modules: Iterable[Any], leaves: Collection[Any]) -> Iterator[Any]:
     """Each maps the ids of handles to hooks, or is None. Listing them makes and removes some hooks."""
     return itertools.chain(
         (every_module._global_backward_hooks, every_module._global_backward_pre_hooks),
-        *((module._backward_hooks, module._backward_pre_hooks) for module in model.modules()),
-        *((param._backward_hooks, param._post_accumulate_grad_hooks) for param in model.parameters()),
-        itertools.chain.from_iterable(map(_accumulate_grad_hook_tables, model.parameters())),
+        *((module._backward_hooks, module._backward_pre_hooks) for module in modules),
+        *((leaf._backward_hooks, leaf._post_accumulate_grad_hooks) for leaf in leaves),
+        itertools.chain.from_iterable(map(_accumulate_grad_hook_tables, leaves)),
     )
 
 
 def _accumulate_grad_hook_tables(param: Any) -> Iterator[Any]:
     """A node's hooks share one table, which only the handle of a further hook leads to."""
-    if param.requires_grad:
+    if param.requires_grad and param.layout is torch.strided and not param.is_nested:  # the node is found by a view
         with torch.enable_grad(), without_subclasses():
             node = torch.autograd.graph.get_gradient_edge(param).node
         for handle in (node.register_prehook(_do_nothing), node.register_hook(_do_nothing)):

@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """Takes ZeRO-1/2 gradients from backward, in place of DeepSpeed's buckets, and gives DeepSpeed the reduced ones."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,8 @@ from .visible_gradients import VisibleGradients
 if TYPE_CHECKING:  # the reducer works without these, and the patch series adds them later
     from .deferred import DeferredReductions
     from .speculative import Speculation
+
+_reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
 
 
 class Reducer:
@@ -58,6 +61,7 @@ class Reducer:
         # For the stall report.
         self._phase, self._micro_batch = "", 0
         self._latest_param: torch.nn.Parameter | None = None
+        _reducers.add(self)
 
     def activity(self) -> Activity | None:
         if self._micro_batch != self._engine.micro_steps:  # ZeRO-1 hears only of the end of a step's last backward
@@ -114,6 +118,13 @@ class Reducer:
             self._visible.add(weight, self._take)
         else:
             self._send(weight)
+
+    def before_request(self, param: torch.nn.Parameter) -> None:
+        """The script is about to get or set a reduced gradient, which may be another optimizer's."""
+        if id(param) in self._weights:
+            self.hooks.check_request()
+            if self.host_copies is not None:
+                self.host_copies.wait()
 
     def end_backward(self, epilogue: Callable[[], None]) -> None:
         """``epilogue`` is DeepSpeed's, which takes the reduced gradients. See Note [Deferred reductions]."""
@@ -213,6 +224,12 @@ class Reducer:
         self._optimizer._wait_for_offload_copies()  # safe_get_full_grad reads them from the host
         if (update := getattr(self._optimizer, "offloaded_update", None)) is not None:
             update.gradients.end_zero12_backward()
+
+
+def before_gradient_request(param: torch.nn.Parameter) -> None:
+    """Call where ``safe_get_full_grad`` and its kin reach for a ZeRO-1/2 weight's reduced gradient."""
+    for reducer in _reducers:
+        reducer.before_request(param)
 
 
 def _nothing_reads_gradients_yet(optimizer: Any) -> bool:

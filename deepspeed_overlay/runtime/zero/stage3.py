@@ -8,7 +8,6 @@ from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
 from ...fixes.common import upstream_state
-from ...fixes.guards.backward_hooks import check_gradient_request
 from ...fixes.offload.gradients import on_16_bit_gradients, without_gradient
 from ...fixes.offload.update import with_offloaded_update
 from ...fixes.repairs import leaf_gradients
@@ -111,7 +110,8 @@ def update_gradients(stock: Stock, self: Any, update_func: Stock, param_list: li
 @RELEASE.around(Stage3, "set_local_grad_for_param")
 @RELEASE.around(Stage3, "update_fp32_grad_for_param_vectorized")
 def checking_the_request(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
-    check_gradient_request()
+    if self.reducer is not None:
+        self.reducer.hooks.check_request()
     return stock(self, *args, **kwargs)
 
 

@@ -8,9 +8,10 @@ from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 from deepspeed.utils import mixed_precision_linkage
 
-from ...fixes.guards.backward_hooks import check_gradient_request, run_last
+from ...fixes.guards.backward_hooks import run_last
 from ...fixes.offload.gradients import note_overflow, on_16_bit_gradients
 from ...fixes.offload.update import with_offloaded_update
+from ...fixes.zero12.reducer import before_gradient_request
 from ...fixes.zero12.update import flat_master_gradient, norms_in_place_of, overflowed
 from ...seams import ANY, OFFLOAD, RING, Stock, underneath
 
@@ -99,10 +100,10 @@ def finalize_gradient_accumulation_boundary(stock: Stock, self: Any) -> None:
 
 @RING.around(mixed_precision_linkage, "get_full_hp_grad")
 @RING.around(mixed_precision_linkage, "set_full_hp_grad")
-def checking_the_request(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def checking_the_request(stock: Stock, param: Any, *args: Any, **kwargs: Any) -> Any:
     """The optimizer has that module bind these two functions to each of its weights."""
-    check_gradient_request()
-    return stock(*args, **kwargs)
+    before_gradient_request(param)
+    return stock(param, *args, **kwargs)
 
 
 @RING.around(Optimizer, "has_overflow_partitioned_grads_serial")

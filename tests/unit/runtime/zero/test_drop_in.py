@@ -131,7 +131,6 @@ class TestGradientHooks(DistributedTest):
             weight = engine.module.blocks[4].up.weight
             safe_get_full_grad(weight) if use == "get" else safe_set_full_grad(weight, torch.ones(WIDTH, WIDTH))
 
-        mechanism("guards.backward_hooks")._watches.clear()  # an earlier test may have left an engine with hooks
         with engine_for(make_config(stage, ONE_BUCKET)) as engine:
             for _ in range(4):
                 step(engine, 1)
@@ -139,6 +138,65 @@ class TestGradientHooks(DistributedTest):
             engine.module.blocks[0].register_forward_hook(lambda _, __, output: mark(output, ask))
             with pytest.raises(RuntimeError, match="Do it after backward, or in a hook"):
                 step(engine, 1)
+
+    def test_an_engine_without_the_fixes_is_not_refused_for_anothers_sake(self):
+        offload = {"offload_optimizer": {"device": "cpu"}}
+        with engine_for(make_config(2)) as fixed, engine_for(on_stock(make_config(2, offload))) as stock:
+            seen, weight = [], stock.module.blocks[0].up.weight
+            weight.register_hook(lambda _: seen.append(safe_get_full_grad(weight)))
+            step(fixed, 1), step(stock, 1)
+        assert len(seen) == 1
+
+    @pytest.mark.parametrize("when", [ALWAYS, [5]], ids=["always", "late"])
+    @pytest.mark.parametrize("on", ["input", "encoders_output", "encoders_weight"])
+    @pytest.mark.parametrize("stage", [2, 3])
+    def test_one_from_before_the_forward_on_what_feeds_the_model(self, stage, on, when):
+        def micro_step(engine, batch):
+            def clip(_):
+                for param in engine.module.parameters():
+                    if param.grad is not None:
+                        param.grad.clamp_(-1e-3, 1e-3)
+
+            if not engine.micro_steps:
+                encoder[:] = [torch.ones(WIDTH, device=batch.device, requires_grad=True)]
+            if on == "encoders_weight" and engine.micro_steps == when[0]:
+                encoder[0].register_hook(clip)
+            batch = batch.clone().requires_grad_() if on == "input" else batch * encoder[0]
+            if on != "encoders_weight" and engine.micro_steps in when:
+                batch.register_hook(clip)
+            return forward_backward(engine, batch)
+
+        encoder = []
+        as_on_stock(make_config(stage, ONE_BUCKET), None, micro_step)
+
+    @pytest.mark.parametrize("stage", [2, 3])
+    def test_inputs_that_need_a_gradient_are_no_hook(self, stage):
+        with race_prone(), engine_for(make_config(stage)) as engine:
+            for number, batch in enumerate(batches(8)):
+                forward_backward(engine, batch.requires_grad_() if number < 4 else 2 * batch.requires_grad_())
+                assert not engine.optimizer.reducer.hooks.may_look
+                engine.step()
+
+    def test_a_hook_that_first_comes_in_a_recomputation_finds_the_offloaded_gradients(self):
+        """The gradients that came before it have gone to the thread."""
+
+        def micro_step(engine, batch):
+            def plant(_, __, output):
+                if output.requires_grad and engine.micro_steps == 2:
+                    output.register_hook(lambda _: safe_set_full_grad(weight, safe_get_full_grad(weight) / 2))
+
+            weight = engine.module.blocks[4].up.weight
+            with engine.module.blocks[1].register_forward_hook(plant):
+                return forward_backward(engine, batch)
+
+        zero = {"offload_optimizer": {"device": "cpu", "pin_memory": False}, "overlap_comm": None}
+        config = make_config(2, zero, {"reduce_budget": "1GB"}, gradient_accumulation_steps=1)
+        as_on_stock(config, {"checkpointing": "reentrant"}, micro_step)
+
+    def test_one_on_an_activation_while_the_flops_profiler_runs(self):
+        profiler = {"enabled": True, "profile_step": 1, "detailed": False}
+        config = make_config(2, ONE_BUCKET, flops_profiler=profiler)
+        as_on_stock(config, None, twisted({"activation_hook_clips": [3]}))
 
     def test_the_flops_profilers_hooks_dont_count(self):
         config = make_config(2, flops_profiler={"enabled": True, "profile_step": 1, "detailed": False})

@@ -45,6 +45,16 @@ def test_a_hook_is_noticed_on_a_weight_and_on_an_activation():
     assert HookWatch(SimpleNamespace(module=model), optimizer=None).has_hooks()
 
 
+def test_a_hook_is_noticed_on_a_sparse_input():
+    watch, tensor = HookWatch(SimpleNamespace(module=torch.nn.Identity()), optimizer=None), torch.eye(2).to_sparse()
+    watch.note_inputs([tensor.requires_grad_()])
+    assert not watch.has_hooks()
+    tensor.register_hook(print)
+    watch.begin_forward()
+    watch.note_inputs([tensor])
+    assert watch.has_hooks()
+
+
 def test_overlap_that_is_left_to_the_default_differs_from_overlap_that_is_off():
     def engine(**zero):
         config = SimpleNamespace(_param_dict={"zero_optimization": zero})
