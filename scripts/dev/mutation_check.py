@@ -46,7 +46,7 @@ LIKELY_CATCHERS = {
     "pinned.py": "unpinned",
     "rank_sync.py": "test_metadata",
     "reduce_scatter.py": "training[3]",
-    "reducer.py": "zero3_backward offloaded",
+    "reducer.py": "zero3_backward request offloaded",
     "shard_fence.py": "stock_gather",
     "visible_gradients.py": "several_streams hook_reads",
     "Status.accumulates": "accumulates_nothing",

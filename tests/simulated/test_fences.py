@@ -295,6 +295,16 @@ class TestFencesOfTheOffloadedUpdate(DistributedTest):
             gradients.upcast()
             assert master.grad.all()
 
+    def test_a_request_for_a_gradient_waits_for_the_thread(self):
+        """Another optimizer than CPU Adam has no offloaded update to do that."""
+        with simulate(), engine_for(make_config(2, {"offload_optimizer": OFFLOAD}), SMALL) as engine:
+            micro_step(engine)
+            copies, copied = engine.optimizer.reducer.host_copies, []
+            with mock.patch.object(copies, "_copy_after", lambda _, own: copied.append(own)):
+                copies.start("bucket", hooks_may_look=False)
+            deepspeed.utils.safe_get_full_grad(engine.module.blocks[0].up.weight)
+            assert copied == ["bucket"]
+
     def test_a_copy_that_hooks_may_look_at_follows_the_threads(self):
         with simulate():
             copies, order = mechanism("zero12.host_copies").HostCopies(mock.Mock(), overlaps=True), []
