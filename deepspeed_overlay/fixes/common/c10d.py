@@ -35,11 +35,19 @@ def is_gloo(group: Any) -> bool:
     return _is_gloo[group]
 
 
+def is_switched_on(variable: str, default: bool = False) -> bool:
+    """Reads an environment variable of torch's, as torch does."""
+    return os.environ.get(variable, str(default)).lower() in ("1", "y", "yes", "t", "true")
+
+
+def has_blocking_wait() -> bool:
+    return is_switched_on("TORCH_NCCL_BLOCKING_WAIT") or is_switched_on("NCCL_BLOCKING_WAIT")
+
+
 def blocks_the_host(group: Any, device: torch.device) -> bool:
     """Whether the host may wait in a call with ``async_op=False``. On NCCL, by default, only the stream does."""
-    is_asked_for = "TORCH_NCCL_BLOCKING_WAIT" in os.environ or "NCCL_BLOCKING_WAIT" in os.environ
     backends = set(torch.distributed.get_backend_config(group).split(","))
-    return is_asked_for or device.type != "cuda" or not backends.isdisjoint({"cuda:gloo", "cuda:mpi"})
+    return has_blocking_wait() or device.type != "cuda" or not backends.isdisjoint({"cuda:gloo", "cuda:mpi"})
 
 
 def size_of(group: Any) -> int:

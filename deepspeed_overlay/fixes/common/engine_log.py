@@ -3,13 +3,13 @@
 # DeepSpeed Team
 """Tells the user what an engine gains and loses."""
 
-import os
 from typing import Any
 
 import torch
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 
+from .c10d import has_blocking_wait, is_switched_on
 from .settings import BLOCK
 
 
@@ -31,20 +31,15 @@ def report_lost_gains(engine: Any) -> None:
 
 def lost_gains(torch_version: str, gathers: bool) -> list[str]:
     release = tuple(map(int, torch_version.split(".")[:2]))
-    blocks = _is_on("TORCH_NCCL_BLOCKING_WAIT") or _is_on("NCCL_BLOCKING_WAIT")
     losses = {
         "under TORCH_NCCL_BLOCKING_WAIT the host waits for each collective, so none overlaps": (
-            blocks and not (2, 8) <= release < (2, 15)
+            has_blocking_wait() and not (2, 8) <= release < (2, 15)
         ),
         "under TORCH_NCCL_ENABLE_TIMING torch holds on to the weights and gradients that were released": (
-            _is_on("TORCH_NCCL_ENABLE_TIMING") and release >= (2, 16)
+            is_switched_on("TORCH_NCCL_ENABLE_TIMING") and release >= (2, 16)
         ),
         "torch's new NCCL backend launches a coalesced gather weight by weight, unlike TORCH_DIST_USE_NCCL2=0": (
-            gathers and _is_on("TORCH_DIST_USE_NCCL2", default=release >= (2, 15)) and release >= (2, 14)
+            gathers and is_switched_on("TORCH_DIST_USE_NCCL2", default=release >= (2, 15)) and release >= (2, 14)
         ),
     }
     return [loss for loss, holds in losses.items() if holds]
-
-
-def _is_on(variable: str, default: bool = False) -> bool:
-    return os.environ.get(variable, str(default)).lower() in ("1", "y", "yes", "t", "true")

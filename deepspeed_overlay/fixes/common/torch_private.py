@@ -220,6 +220,19 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def nodes_behind(tensors: Iterable[torch.Tensor], first_node: int = 0) -> Iterator[Any]:
+    """Each node of the autograd graph that has computed ``tensors``, back to the one numbered ``first_node``."""
+    todo: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while todo:
+        node = todo.pop()
+        if node is None or node in seen or node_number(node) < first_node:
+            continue
+        seen.add(node)
+        todo.extend(child for child, _ in node.next_functions)
+        yield node
+
+
 # torch has no way to list hooks.
 
 

@@ -135,13 +135,7 @@ def _lists_any(modules: Iterable[Any], leaves: Collection[torch.Tensor], watches
 
 def _leaves_behind(tensors: Collection[torch.Tensor]) -> list[torch.Tensor]:
     """The leaves of the autograd graph that has computed ``tensors``."""
-    nodes: set[Any] = set()
-    todo = [tensor.grad_fn for tensor in tensors]
-    while todo:
-        if (node := todo.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            todo += [earlier for earlier, _ in node.next_functions]
-    leaves = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+    leaves = [node.variable for node in torch_private.nodes_behind(tensors) if type(node).__name__ == "AccumulateGrad"]
     return leaves + [tensor for tensor in tensors if tensor.is_leaf]
 
 

@@ -92,14 +92,7 @@ def gathered_for_one_node(weight: Any) -> Iterator[None]:
 
 
 def _saved_tensors(outputs: Sequence[torch.Tensor], first_node: int) -> Iterator[tuple[Any, Any]]:
-    todo: list[Any] = [output.grad_fn for output in outputs]
-    seen = set()
-    while todo:
-        node = todo.pop()
-        if node is None or node in seen or torch_private.node_number(node) < first_node:
-            continue
-        seen.add(node)
-        todo.extend(child for child, _ in node.next_functions)
+    for node in torch_private.nodes_behind(outputs, first_node):
         for name in torch_private.saved_tensor_names(node.__class__):
             try:
                 saved = getattr(node, name)

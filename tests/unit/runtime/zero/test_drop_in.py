@@ -379,6 +379,22 @@ class TestConfigs(DistributedTest):
 
 
 @pytest.mark.parametrize(
+    ("backends", "blocking_wait", "blocks"),
+    [
+        ("cuda:nccl", "0", False),
+        ("cpu:gloo,cuda:nccl", "0", False),
+        ("cuda:nccl", "1", True),
+        ("cpu:gloo,cuda:gloo", "0", True),
+        ("cpu:mpi,cuda:mpi", "0", True),
+    ],
+)
+def test_which_backends_make_the_host_wait(monkeypatch, backends, blocking_wait, blocks):
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", blocking_wait)
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda _: backends)
+    assert mechanism("common.rank_sync").blocks_the_host(None, torch.device("cuda")) == blocks
+
+
+@pytest.mark.parametrize(
     ("variable", "value", "losing", "not_losing"),
     [
         ("TORCH_NCCL_BLOCKING_WAIT", "1", ["2.6.0", "2.7.1+cu128", "2.16.0"], ["2.8.0", "2.14.1"]),
