@@ -51,6 +51,7 @@ _OWN = {
             create_reduce_and_remove_grad_hooks reduce_independent_p_g_buckets_and_remove_grads
             __reduce_and_partition_ipg_grads __avg_scatter_grads partition_grads _setup_for_real_optimizer
             independent_gradient_partition_epilogue backward_epilogue _post_step get_grad_norm_direct
+            _prepare_fp32_grad_for_sub_group
             overlapping_partition_gradients_reduce_epilogue() _pre_step() zero_grad offload_states()
             checkpoint_event_epilogue() set_fp32_grad_for_param() update_fp32_grad_for_param_vectorized()
             get_fp32_grad_for_param() get_local_fp32_grad_for_param() set_local_grad_for_param()

@@ -137,6 +137,7 @@ JOBS = {
     **{f"W{count}{suffix}": _fine_tune(zero, count) for suffix, zero in FINE_TUNES.items() for count in (1, 4)},
     "W1-unchecked": replace(_fine_tune(FINE_TUNES[""], 1), checkpointing=False),
     "W1-reentrant": replace(_fine_tune(FINE_TUNES[""], 1), reentrant=True),
+    "W1-short": replace(_fine_tune({"stage": 3}, 1), batch=(1, 1024)),
     "W4-varied": _VARIED,
     "W4-by-hand": replace(_VARIED, unchecked_layers=13),  # the most with which the longest batch fits in 70 GB
     "W1-offload": _offloaded(2, 1),

@@ -53,6 +53,20 @@ class TestZero3(DistributedTest):
         shallow, deep = (worst_peak(ZERO3, wide(blocks, **arguments), count=2) for blocks in (4, 40))
         assert deep - activations(36) <= shallow + 2 * WEIGHT_BYTES, (shallow, deep)  # of 72 more weights
 
+    def test_the_update_makes_no_16_bit_copy_of_the_gradients(self):
+        def bytes_per_weight(config):
+            with simulate() as device, engine_for(config, wide(8)) as engine:
+                forward_backward(engine, batches(1, torch.bfloat16)[0])
+                device.synchronize()
+                device.reset_peak_memory_stats()
+                before, masters = device.memory_allocated(), engine.optimizer.fp32_partitioned_groups_flat
+                with mock.patch.object(engine.optimizer, "_optimizer_step"):  # which has temporaries of its own
+                    engine.step()
+                return round((device.memory.peak_bytes - before) / sum(map(len, masters)))
+
+        config = ZERO3 | {"bf16": {"enabled": True}}
+        assert [bytes_per_weight(each) for each in (config, on_stock(config))] == [4, 6]
+
     def test_saved_views_hold_under_a_quarter_of_the_model(self):
         model = wide(32, saves_view=True)
         whole = 64 * WEIGHT_BYTES

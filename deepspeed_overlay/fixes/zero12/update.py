@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..common.norms import norms_of
+from ..common.batched import flatten_like, norms_of
 
 
 def norms_in_place_of(gradients: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -25,9 +25,4 @@ def overflowed(optimizer: Any) -> torch.Tensor:
 
 
 def flat_master_gradient(optimizer: Any, group: int) -> torch.Tensor:
-    """DeepSpeed would flatten the partition in one copy, and widen it in another."""
-    parts = [gradient.reshape(-1) for gradient in optimizer.averaged_gradients[group]]
-    flat = torch.empty_like(optimizer.single_partition_of_fp32_groups[group])
-    for place, part in zip(flat.split([len(part) for part in parts]), parts, strict=True):
-        place.copy_(part)
-    return flat
+    return flatten_like(optimizer.single_partition_of_fp32_groups[group], optimizer.averaged_gradients[group])

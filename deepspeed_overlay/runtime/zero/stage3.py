@@ -13,8 +13,8 @@ from ...fixes.offload.update import with_offloaded_update
 from ...fixes.repairs import leaf_gradients
 from ...fixes.repairs.full_values import own_part, padded
 from ...fixes.repairs.shard_fence import wait_for_shard_writes
-from ...fixes.zero3.gradient_norm import with_the_same_norm
 from ...fixes.zero3.param import note_shard_write
+from ...fixes.zero3.update import flattener_for, with_the_same_norm
 from ...seams import ANY, OFFLOAD, RELEASE, Stock
 
 ANY.supply(Stage3, "reducer", None)
@@ -62,6 +62,17 @@ def get_grad_norm_direct(stock: Stock, self: Any, gradients: Any, params: Any, n
     if self.reducer is not None and norm_type == 2:
         gradients = with_the_same_norm(self, gradients)
     return stock(self, gradients, params, norm_type)
+
+
+@RELEASE.around(Stage3, "_prepare_fp32_grad_for_sub_group")
+def _prepare_fp32_grad_for_sub_group(stock: Stock, self: Any, sub_group: int) -> None:
+    flatten = self.flatten
+    if self.reducer is not None:
+        self.flatten = flattener_for(self, sub_group)
+    try:
+        stock(self, sub_group)
+    finally:
+        self.flatten = flatten
 
 
 @RELEASE.around(Stage3, "offload_states")

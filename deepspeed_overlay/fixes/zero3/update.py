@@ -3,13 +3,14 @@
 # DeepSpeed Team
 """Shortens the ZeRO-3 update, which nothing overlaps."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from ..common.batched import flatten_like, norms_of
 from ..common.c10d import size_of
-from ..common.norms import norms_of
 
 _WIDENED = (torch.bfloat16, torch.float16, torch.float32)
 _DEVICES = ("cuda", "cpu")  # others may have no fp64
@@ -25,3 +26,9 @@ def with_the_same_norm(optimizer: Any, gradients: Sequence[torch.Tensor]) -> Seq
     if not (gradients and usual) or optimizer.model_parallel_rank != 0 or size_of(optimizer.dp_process_group) <= 2:
         return gradients
     return [torch.stack(norms_of(gradients))]
+
+
+def flattener_for(optimizer: Any, sub_group: int) -> Callable[[Sequence[torch.Tensor]], torch.Tensor]:
+    """The function that flattens this sub-group's gradients. With short batches, its copies set the step's peak."""
+    master, gradients = optimizer.fp32_partitioned_groups_flat[sub_group], optimizer.averaged_gradients[sub_group]
+    return optimizer.flatten if gradients[0].dtype is master.dtype else functools.partial(flatten_like, master)
