@@ -199,6 +199,11 @@ def compiler_in_use() -> bool:
     return bool(getattr(torch._dynamo.convert_frame, "FRAME_COUNTER", True))
 
 
+def is_inside_the_compiler() -> bool:
+    """Whether the compiler's own code is running, as when it inspects inputs. The public test is for traced code."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def keep_from_compiler(function: Callable[..., Any]) -> None:
     """``torch.compiler.disable`` would cost a wrapper in each call."""
     torch._dynamo.eval_frame.skip_code(function.__code__)

@@ -8,7 +8,8 @@ have left. Hooks on modules, weights and their ``AccumulateGrad`` nodes can be l
 torch numbers every hook of any kind, so one that was made since forward began shows in that count. Backward also
 reaches whatever the model's inputs were computed from, so that is searched for hooks in both ways.
 
-An autograd function can't be foreseen in either way, and so is refused if it asks DeepSpeed for a gradient.
+Other code, such as an autograd function, can't be foreseen. It is refused if it asks DeepSpeed for a gradient, or
+uses a ``.grad`` that has gone. See Note [Unforeseen reads].
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..common import torch_private
 from ..common.engine_log import report
+from .gradient_reads import GradientWatch
 
 _discounted = 0
 _watches: "weakref.WeakSet[HookWatch]" = weakref.WeakSet()
@@ -51,6 +53,7 @@ class HookWatch:
 
     def __init__(self, engine: Any, optimizer: Any) -> None:
         self.may_look = False
+        self.unforeseen = GradientWatch(engine.module)
         self._engine = engine
         self.own_ids = {  # of DeepSpeed's hooks
             handle.id for name in ("_grad_acc_hooks", "_leaf_module_hooks") for handle in getattr(optimizer, name, ())
@@ -69,6 +72,7 @@ class HookWatch:
     def begin_forward(self) -> None:
         if not torch.is_grad_enabled() or torch_private.in_backward():
             return
+        self.unforeseen.clear()
         made = _hooks_made()
         if not self._in_forward:
             self._in_forward, self._made_before_pass, self._behind_the_inputs = True, made, False

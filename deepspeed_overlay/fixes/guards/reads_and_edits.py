@@ -23,6 +23,7 @@ from ..common import torch_private
 from ..common.sharded_params import NOT_AVAILABLE, no_data
 from ..common.upstream_types import Zero3Param
 from .operations import name_of_operation, operands_touched
+from .subclasses import Watched, add_mixin, remove_mixin
 
 _OF_THE_SHAPE = {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "nbytes", "stride", "__len__"}
 _UNSEEN_READ = (
@@ -32,26 +33,7 @@ _UNSEEN_READ = (
 _DATA: Any = torch.Tensor.data
 
 
-class _Watched:
-    """The base of the classes that a weight is given while it is watched."""
-
-    own_class: type
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.own_class(*args, **kwargs)  # a copy of the weight is an ordinary one
-
-
-@functools.cache
-def _subclass(watched: type, present_class: type) -> type:
-    own_class = getattr(present_class, "own_class", present_class)
-    return type(own_class.__name__, (watched, own_class), {"own_class": own_class})
-
-
-def _own_class(param: Any) -> type:
-    return param.own_class if isinstance(param, _Watched) else type(param)
-
-
-class Released(_Watched):
+class Released(Watched):
     """A weight that we have released and stock would have gathered. It has its true shape, and reports a read."""
 
     @classmethod
@@ -75,7 +57,7 @@ class Released(_Watched):
 
 def stop_watching_reads(param: Any) -> None:
     if isinstance(param, Released):
-        param.__class__ = param.own_class
+        remove_mixin(param, Released)
         if vars(param)["ds_status"] is NOT_AVAILABLE:
             param.data = no_data(param.dtype, param.device)  # type: ignore[attr-defined]
 
@@ -101,14 +83,14 @@ class ReadWatch:
         self._watched[param.ds_id] = param
         vars(param)["ds_on_read"] = self._on_read
         param.data = _unreadable(param.dtype, param.device)
-        param.__class__ = _subclass(Released, type(param))
+        add_mixin(param, Released)
 
     def clear(self) -> None:
         while self._watched:
             stop_watching_reads(self._watched.popitem()[1])
 
 
-class _InUse(_Watched):
+class _InUse(Watched):
     """A weight in a module's call. A write through ``.data`` raises the version of that alias only."""
 
     @property
@@ -136,7 +118,7 @@ class EditWatch:
         for param in params:
             if not param.ds_persist and param.ds_id not in self._versions:
                 self._versions[param.ds_id] = torch_private.version_of(param)
-                param.__class__ = _subclass(_InUse, type(param))
+                add_mixin(param, _InUse)
 
     def end(self, params: Iterable[Zero3Param]) -> None:
         for param in params:
@@ -145,7 +127,7 @@ class EditWatch:
                     self.edited[param.ds_id] = param
                 del self._versions[param.ds_id]
                 vars(param).pop("ds_aliases", None)
-                param.__class__ = _own_class(param)
+                remove_mixin(param, _InUse)
 
     def is_edited(self, param: Zero3Param) -> bool:
         version, aliases = torch_private.version_of(param), vars(param).get("ds_aliases")

@@ -88,6 +88,7 @@ class Reducer:
                 speculation.note_hooks()
             else:
                 speculation.note_sent(weight)
+                self.hooks.unforeseen.watch(param)
                 self._send(weight)
 
     def add(self, param: torch.nn.Parameter) -> None:
@@ -118,6 +119,7 @@ class Reducer:
             self._visible.add(weight, self._take)
         else:
             self._send(weight)
+            self.hooks.unforeseen.watch(param)
 
     def before_request(self, param: torch.nn.Parameter) -> None:
         """The script is about to get or set a reduced gradient, which may be another optimizer's."""
@@ -142,6 +144,9 @@ class Reducer:
     def _end_backward(self, epilogue: Callable[[], None]) -> None:
         optimizer = self._optimizer
         optimizer.setup_buckets()  # it counts the backwards, and this one may have reached no weight
+        if self._speculation is not None and self.hooks.unforeseen.has_seen_a_use:
+            self._speculation.note_hooks()
+        self.hooks.unforeseen.clear()
         speculation_failed = self._speculation is not None and self._speculation.has_failed()
         if not self._arrived:
             self._prepare_to_send()

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from deepspeed.utils import z3_leaf_parameter
 
 from ..common import torch_private
 from ..common.streams import Stream, current_stream
@@ -69,6 +70,7 @@ class UnreducedGradients:
 
     def end_backward(self) -> None:
         self._in_stocks_bucket.clear()
+        self.hooks.unforeseen.clear()
         self.are_all_sent = False
 
     def abandon(self) -> None:
@@ -90,6 +92,7 @@ class UnreducedGradients:
 
     def take(self, param: Zero3Param, producers: set[Stream]) -> torch.Tensor | None:
         """The weight's oldest ready gradient, if any. Adds the streams that have written it to ``producers``."""
+        self.hooks.unforeseen.stop_watching(param)  # two checkpointed segments may share the weight
         tensor = None
         if ready := self._ready.get(param.ds_id):
             gradient = ready.pop(0)
@@ -103,6 +106,12 @@ class UnreducedGradients:
         if tensor is not None and tensor.numel() != param.ds_numel:
             raise RuntimeError(f"{param.ds_summary()} has a gradient of {tensor.numel()} elements")
         return tensor
+
+    def note_sent(self, params: Iterable[Zero3Param]) -> None:
+        """See Note [Unforeseen reads]. DeepSpeed's own hook on a leaf module looks at that module's gradients."""
+        for param in () if self.hooks.may_look else params:
+            if not z3_leaf_parameter(param):
+                self.hooks.unforeseen.watch(param)
 
     def _leave_for_hooks(self, param: Zero3Param) -> list[int]:
         dtype_of, ready = self._optimizer.get_param_comm_dtype, []

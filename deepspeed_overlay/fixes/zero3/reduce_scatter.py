@@ -67,6 +67,7 @@ class ReduceScatterer:
                     part.mul_(optimizer.sequence_parallel_size)
                 pairs = zip(parts, casts, strict=True)
                 _accumulate(optimizer, params, [p if cast is None else cast[: len(p)].copy_(p) for p, cast in pairs])
+            self.gradients.note_sent(param for param, gradient in taken if gradient is not None)
         finally:
             if stream is not None:
                 nbytes = sum([gradient.nbytes for gradient in gradients])
