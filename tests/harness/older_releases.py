@@ -14,7 +14,7 @@ RELEASE = Version(Version(deepspeed.__version__).base_version)
 SKIPS = [
     ("", "0.20.3", r"fp8_training", "stock lacks this feature"),
     ("", "0.19.9", r"away_from_forward|comes_and_goes", "stock doesn't tell which sums have begun, so they stay"),
-    ("", "0.19.9", r"middle_of_an_accumulation|more read more", "stock steps on the last step's gradients"),
+    ("", "0.19.9", r"bare_optimizer|more read more", "stock steps on the last step's gradients"),
     (
         "",
         "0.19.9",

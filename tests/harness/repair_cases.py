@@ -207,6 +207,24 @@ def a_layer_misses_a_step_that_the_script_ends(_, stage, zero):
         assert_trains_as_plain_torch(config, loss=skipping_a_layer, steps=5)
 
 
+@case("forced_step", **stages(1, zero={}), **stages(1, 2, suffix="_offload", zero=OFFLOAD))
+@case("forced_step", "0.17.6", stage2={"stage": 2, "zero": {}})
+@case("zero3_sums", last="0.19.9", stage3_offload={"stage": 3, "zero": OFFLOAD})
+def a_step_follows_a_skipped_backward(_, stage, zero):
+    """The second step has no last backward, and the third no first one."""
+
+    def loss(net, rank, number):
+        return square_loss(net, rank, number) * (number not in (5, 6))
+
+    def backward(engine, loss, number):
+        if number not in (5, 6):
+            one_backward(engine, loss, number)
+
+    for switches in ({}, {"reduce_ring": False, "event_release": False}):
+        config = config_for(stage, 3, zero, gradient_clipping=0.5, zero_overlay=switches)
+        assert_trains_as_plain_torch(config, loss=loss, backward=backward, steps=4)
+
+
 @case("second_backward", "0.17.6", "0.19.9", stage2={"stage": 2})
 @case(None, last="0.19.9", stage2_offload={"stage": 2, "zero": OFFLOAD})
 @case(None, last="0", stage3={"stage": 3})

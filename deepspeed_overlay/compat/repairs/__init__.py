@@ -15,7 +15,7 @@ from .repair import Repair
 _MODULES = """
     chained_outputs loss_division unsynced_division rotary_frequencies
     bf16_optimizer bf16_sums bf16_hooks bf16_gradient_index unreduced_sums shared_overflow
-    dropped_micro_batches second_backward offloaded_sums edited_gradients infinite_norm
+    dropped_micro_batches second_backward offloaded_sums forced_step edited_gradients infinite_norm
     zero3_sums zero3_average sequence_group secondary_shards offload_states
     universal_frozen universal_buffers universal_groups universal_nodes zero3_weights_only stale_masters
     thawed_weights stage0_bf16 partial_offload

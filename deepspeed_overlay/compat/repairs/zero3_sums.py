@@ -50,7 +50,7 @@ def completing_the_sums(stock: Stock, self: Any) -> None:
     """A weight whose sum isn't ready after a step's last backward gets a gradient of zeros."""
     stock(self)
     if upstream_state.at_boundary(self):
-        _give_zeros(self, unless=[ds_id for ds_id, is_ready in vars(self).get("_sums", {}).items() if is_ready])
+        _give_zeros(self, unless=_ready_for_update(self))
 
 
 @_SEAMS.up_to("0.19.9", since="0.19.4").around(Stage3, "finalize_gradient_accumulation_boundary")
@@ -58,6 +58,11 @@ def completing_unmanaged_sums(stock: Stock, self: Any) -> None:
     """Where the script ends each step, stock readies the sums that have begun, and leaves the old ones."""
     stock(self)
     _give_zeros(self, unless=vars(self).get("_sums", ()))
+    self._sums = dict.fromkeys(vars(self).get("_sums", ()), True)
+
+
+def _ready_for_update(optimizer: Any) -> list[int]:
+    return [ds_id for ds_id, is_ready in vars(optimizer).get("_sums", {}).items() if is_ready]
 
 
 def _give_zeros(optimizer: Any, unless: Iterable[int]) -> None:
@@ -79,3 +84,12 @@ def _give_zeros(optimizer: Any, unless: Iterable[int]) -> None:
 def restarting_the_sums(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     vars(self).pop("_sums", None)
     return stock(self, *args, **kwargs)
+
+
+@_SEAMS.around(Stage3, "_pre_step")
+def completing_the_sums_of_a_forced_step(stock: Stock, self: Any) -> None:
+    """With offload only a step's last backward readies a sum, and the script may step without one."""
+    if not all(vars(self).get("_sums", {}).values()):
+        upstream_state.mark_boundary(self, True)
+        _give_zeros(self, unless=_ready_for_update(self))
+    stock(self)

@@ -104,8 +104,8 @@ class HostGradients:
     def prepare(self, master: Any, params: Iterable[Any]) -> float:
         """Returns the factor by which the update has yet to multiply the gradient of this partition of ``params``.
 
-        If a script steps in the middle of an accumulation, DeepSpeed has neither checked the unfinished sums for
-        overflow nor counted them in the norm. They are left out, as on stock.
+        If a script calls the optimizer's own ``step`` in the middle of an accumulation, DeepSpeed has neither checked
+        the unfinished sums for overflow nor counted them in the norm. They are left out, as on stock.
         """
         finished = self._optimizer.norm_for_param_grads  # only a step's last backward takes a gradient's norm
         was_upcast_unfinished = master in self._upcast_in_this_step and not finished

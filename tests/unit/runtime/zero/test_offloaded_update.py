@@ -157,12 +157,13 @@ class TestOffloadedUpdate(DistributedTest):
         with mock.patch.dict("os.environ", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):  # as 0.15.4 needs
             as_on_stock(config_for(path), job)
 
-    def test_a_step_in_the_middle_of_an_accumulation(self):
+    @pytest.mark.parametrize("stepped", ["engine", "bare_optimizer"])
+    def test_a_step_in_the_middle_of_an_accumulation(self, stepped):
         def job(make):
             run(engine := make(), 1)
             engine.backward(engine(batches(1, torch.bfloat16)[0]))
             engine.set_gradient_accumulation_boundary(True)
-            engine.step()
+            (engine if stepped == "engine" else engine.optimizer).step()
             return local_weights(engine)
 
         as_on_stock(config_for("zero2"), job)
@@ -174,7 +175,7 @@ class TestOffloadedUpdate(DistributedTest):
             for action, batch in zip(actions.split(), batches(4, torch.bfloat16), strict=False):
                 engine.set_gradient_accumulation_boundary(action in ("last", "step"))
                 if action == "step":
-                    engine.step()
+                    engine.optimizer.step()  # the engine's would finish the sums
                 elif action == "read":
                     utils.safe_get_full_grad(weight_of(engine))
                 elif action == "zero":
