@@ -128,6 +128,11 @@ class Reducer:
             if self.host_copies is not None:
                 self.host_copies.wait()
 
+    def begin_epilogue(self) -> None:
+        """Call before DeepSpeed's epilogue looks at any gradient. See Note [Unforeseen reads]."""
+        if self.hooks.unforeseen.clear() and self._speculation is not None:
+            self._speculation.note_hooks()
+
     def end_backward(self, epilogue: Callable[[], None]) -> None:
         """``epilogue`` is DeepSpeed's, which takes the reduced gradients. See Note [Deferred reductions]."""
         self._phase, self._latest_param = "backward", None
@@ -144,9 +149,7 @@ class Reducer:
     def _end_backward(self, epilogue: Callable[[], None]) -> None:
         optimizer = self._optimizer
         optimizer.setup_buckets()  # it counts the backwards, and this one may have reached no weight
-        if self._speculation is not None and self.hooks.unforeseen.has_seen_a_use:
-            self._speculation.note_hooks()
-        self.hooks.unforeseen.clear()
+        self.begin_epilogue()
         speculation_failed = self._speculation is not None and self._speculation.has_failed()
         if not self._arrived:
             self._prepare_to_send()

@@ -19,7 +19,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from deepspeed.utils import z3_leaf_parameter
 
 from ..common import torch_private
 from ..common.streams import Stream, current_stream
@@ -70,7 +69,6 @@ class UnreducedGradients:
 
     def end_backward(self) -> None:
         self._in_stocks_bucket.clear()
-        self.hooks.unforeseen.clear()
         self.are_all_sent = False
 
     def abandon(self) -> None:
@@ -108,10 +106,9 @@ class UnreducedGradients:
         return tensor
 
     def note_sent(self, params: Iterable[Zero3Param]) -> None:
-        """See Note [Unforeseen reads]. DeepSpeed's own hook on a leaf module looks at that module's gradients."""
+        """See Note [Unforeseen reads]."""
         for param in () if self.hooks.may_look else params:
-            if not z3_leaf_parameter(param):
-                self.hooks.unforeseen.watch(param)
+            self.hooks.unforeseen.watch(param)
 
     def _leave_for_hooks(self, param: Zero3Param) -> list[int]:
         dtype_of, ready = self._optimizer.get_param_comm_dtype, []

@@ -54,6 +54,7 @@ class Reducer:
         self._phases.expect_gradients()
         self._reduce(self._gradients.make_all_ready())
         self._coordinator.close()
+        self.hooks.unforeseen.clear()
         self._gradients.are_all_sent = True
         if (stream := self._optimizer.reduce_and_partition_stream) is not None:
             # On that stream DeepSpeed now zeroes the partitions that got no gradient, and that may be all of them.

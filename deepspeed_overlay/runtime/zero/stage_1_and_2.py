@@ -62,6 +62,8 @@ def add_to_bucket(stock: Stock, self: Any, param: Any, i: int) -> None:
 
 @RING.around(Optimizer, "reduce_gradients")
 def reduce_gradients(stock: Stock, self: Any, pipeline_parallel: bool = False) -> None:
+    if self.reducer is not None:
+        self.reducer.begin_epilogue()
     stock(self, pipeline_parallel and self.reducer is None)  # all that it does for a pipeline is allocate
 
 

@@ -11,9 +11,11 @@ from harness.models import WIDTH, Stack
 from harness.parity import as_on_stock
 from harness.subject import mechanism
 from harness.training import batches, engine_for, forward_backward, make_config
+from torch.utils.checkpoint import checkpoint
 
 ONE_BUCKET = {"reduce_bucket_size": 10**5}
 ADVICE = r"uses the \.grad of blocks\.4\.up\.weight .* on any one of its trainable weights"
+ZERO3_KINDS = "plain", "offloaded", "leaf", "moved"
 STAGES = {"zero1_overlap": (1, {"overlap_comm": True}), "zero2": (2, {}), "zero3": (3, {})}
 
 
@@ -56,8 +58,27 @@ def on_another_tensor(model, use):
     return mock.patch.object(model.blocks[0], "forward", lambda x: forward(x) * scale)
 
 
-PLACES = {"function": in_a_function, "other_tensor": on_another_tensor, "recomputation": in_a_recomputation}
-USES = {"clip": clip, "replace": replace, "drop": drop}
+def on_a_weight_in_a_recomputation(model, use):
+    def plant(block, _, output):
+        if output.requires_grad:
+            handle = block.up.weight.register_hook(lambda _: handle.remove() or use())
+
+    model.checkpointing = "reentrant"
+    return model.blocks[0].register_forward_hook(plant)
+
+
+def in_a_final_callback(model, use):
+    return in_a_function(model, lambda: torch.autograd.Variable._execution_engine.queue_callback(use))
+
+
+PLACES = {
+    "function": in_a_function,
+    "other_tensor": on_another_tensor,
+    "recomputation": in_a_recomputation,
+    "recomputed_weight": on_a_weight_in_a_recomputation,
+    "callback": in_a_final_callback,
+}
+USES = {"clip": clip, "replace": replace, "drop": drop, "other_name": lambda weight: weight._grad}
 
 
 def using_a_gradient(where, use="clip"):
@@ -80,7 +101,7 @@ class GivesNoGradient(torch.autograd.Function):
 
 class TestUnforeseenReads(DistributedTest):
     @pytest.mark.parametrize(
-        ("where", "use"), [*((where, "clip") for where in PLACES), ("function", "replace"), ("function", "drop")]
+        ("where", "use"), sorted({(where, "clip") for where in PLACES} | {("function", use) for use in USES})
     )
     @pytest.mark.parametrize("name", STAGES)
     def test_a_gradient_that_has_gone_is_an_error(self, name, where, use):
@@ -130,10 +151,11 @@ class TestUnforeseenReads(DistributedTest):
                 engine.step()
 
     @pytest.mark.parametrize(
-        ("stage", "kind"), [(2, "plain"), (3, "plain"), (3, "offloaded"), (3, "leaf"), (2, "compiled"), (2, "unused")]
+        ("stage", "kind"),
+        [*((2, kind) for kind in ("plain", "compiled", "unused", "moved")), *((3, kind) for kind in ZERO3_KINDS)],
     )
     def test_a_block_that_runs_twice_is_no_error(self, stage, kind):
-        """DeepSpeed, the fixes and torch's compiler all look at its weights after their first gradients have gone."""
+        """DeepSpeed, the fixes and torch all look at its weights after their first gradients have gone."""
 
         def model():
             stack = Stack(checkpointing="reentrant", leaves=[4] * (kind == "leaf"))
@@ -141,7 +163,10 @@ class TestUnforeseenReads(DistributedTest):
             if kind == "leaf":
                 stack.blocks[4].unused_expert = torch.nn.Linear(WIDTH, WIDTH)
             if kind == "compiled":
-                stack.blocks[4].compile(backend="eager")
+                product = torch.no_grad()(torch.compile(lambda x, weight: x @ weight, backend="eager"))
+                stack.blocks[4].register_forward_hook(lambda block, _, out: out + product(out, block.up.weight))
+            if kind == "moved":  # as the routers of transformers' Switch do
+                stack.blocks[4].register_forward_pre_hook(lambda block, args: block.to(args[0].dtype) and None)
             if kind == "unused":  # its gradient hook runs all the same
                 stack.blocks[0].forward = lambda x: GivesNoGradient.apply(x, stack.blocks[4].up.weight)
             return stack
@@ -152,3 +177,12 @@ class TestUnforeseenReads(DistributedTest):
                 step(engine, 1)
             assert engine.global_steps == 3 and not engine.optimizer.reducer.hooks.may_look
         torch.compiler.reset()
+
+    def test_a_nested_torch_style_backward_leaves_zero1_its_overlap(self):
+        config = make_config(1, {"overlap_comm": None}, gradient_accumulation_steps=1)
+        with race_prone(), engine_for(config) as engine:
+            for batch in batches(4):
+                scale = torch.ones((), device=batch.device, requires_grad=True)
+                checkpoint(engine(batch).mul, scale, use_reentrant=True).backward()
+                engine.step()
+            assert engine.optimizer.reducer._speculation is not None
