@@ -126,9 +126,10 @@ class TestGradientHooks(DistributedTest):
 
     @pytest.mark.parametrize("stage", [2, 3])
     @pytest.mark.parametrize("use", ["get", "set"])
-    def test_an_autograd_function_that_asks_for_a_gradient_is_refused(self, stage, use):
+    @pytest.mark.parametrize(("block", "advice"), [(0, "Do it after backward, or in a hook"), (4, "already taken")])
+    def test_an_autograd_function_that_asks_for_a_gradient_is_refused(self, stage, use, block, advice):
         def ask():
-            weight = engine.module.blocks[4].up.weight
+            weight = engine.module.blocks[block].up.weight
             safe_get_full_grad(weight) if use == "get" else safe_set_full_grad(weight, torch.ones(WIDTH, WIDTH))
 
         with engine_for(make_config(stage, ONE_BUCKET)) as engine:
@@ -136,7 +137,7 @@ class TestGradientHooks(DistributedTest):
                 step(engine, 1)
             mark = mechanism("common.backward_marks").mark
             engine.module.blocks[0].register_forward_hook(lambda _, __, output: mark(output, ask))
-            with pytest.raises(RuntimeError, match="Do it after backward, or in a hook"):
+            with pytest.raises(RuntimeError, match=advice):
                 step(engine, 1)
 
     def test_an_engine_without_the_fixes_is_not_refused_for_anothers_sake(self):
@@ -178,12 +179,12 @@ class TestGradientHooks(DistributedTest):
                 engine.step()
 
     def test_a_hook_that_first_comes_in_a_recomputation_finds_the_offloaded_gradients(self):
-        """The gradients that came before it have gone to the thread."""
+        """The earlier gradients have gone to the thread. ``safe_get_full_grad`` tries ``.grad``, and is refused."""
 
         def micro_step(engine, batch):
             def plant(_, __, output):
                 if output.requires_grad and engine.micro_steps == 2:
-                    output.register_hook(lambda _: safe_set_full_grad(weight, safe_get_full_grad(weight) / 2))
+                    output.register_hook(lambda _: weight.set_full_hp_grad(weight.get_full_hp_grad() / 2))
 
             weight = engine.module.blocks[4].up.weight
             with engine.module.blocks[1].register_forward_hook(plant):
