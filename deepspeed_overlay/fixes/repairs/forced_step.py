@@ -10,18 +10,21 @@ offload leaves them out.
 
 from typing import Any
 
-from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
-
 
 def note_reduction(engine: Any) -> None:
-    """Call as ``allreduce_gradients`` begins."""
-    engine._has_unfinished_sums = not engine.is_gradient_accumulation_boundary()
+    """Call as ``allreduce_gradients`` ends, if the optimizer is ZeRO-1/2's own and no subclass."""
+    engine.optimizer._has_unfinished_sums = not engine.is_gradient_accumulation_boundary()
+
+
+def note_epilogue(optimizer: Any) -> None:
+    """Call in the optimizer's epilogue, by which ``coalesce_grad_reduction`` finishes the sums too."""
+    optimizer._has_unfinished_sums = False
 
 
 def finish_the_sums(engine: Any) -> bool:
     """Call before the update. Returns whether it had to end a last backward, as one that reaches no weight."""
-    optimizer, is_unfinished = engine.optimizer, vars(engine).pop("_has_unfinished_sums", False)
-    if not is_unfinished or type(optimizer) is not DeepSpeedZeroOptimizer:
+    optimizer = engine.optimizer
+    if not vars(optimizer).get("_has_unfinished_sums"):
         return False
     # ZeRO-2 has no gradient left to send, and has freed the contiguous bucket that its epilogue would look in.
     is_contiguous = optimizer.contiguous_gradients
