@@ -23,7 +23,7 @@ def main() -> None:
     command = commands.add_parser("check", help="fail unless the series applies, is current and keeps the rules")
     command.set_defaults(run=lambda _: check())
     command = commands.add_parser("test", help="run each patch's tests without the patches after it")
-    command.add_argument("--first", type=int, default=16, help="the patch to begin with (default: the config block)")
+    command.add_argument("--first", type=int, help="the patch to begin with (default: the config block)")
     command.set_defaults(run=lambda args: run_tests_of_each(args.first))
     args = parser.parse_args()
     try:

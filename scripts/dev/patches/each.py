@@ -11,8 +11,10 @@ from .generate import TESTS
 from .tree import ROOT, SeriesError, changed_files, git, make_pristine, series
 
 
-def run_tests_of_each(first: int) -> None:
-    """``first`` is the number of the patch to begin with."""
+def run_tests_of_each(first: int | None) -> None:
+    """``first`` is the patch to begin with. The harness knows a patched tree only from the config block on."""
+    if first is None:
+        first = next(number for number, patch in enumerate(series(), 1) if "config-block" in patch.name)
     failed = []
     with tempfile.TemporaryDirectory() as folder:
         tree, path = Path(folder, "tree"), Path(folder, "path")
