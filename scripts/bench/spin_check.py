@@ -16,12 +16,14 @@ import torch.distributed as dist
 
 from deepspeed_overlay.compare.shared_card import card_environment
 
+from .jobs import JOBS, SHAPES
 from .spin import make_spin
 
 BLOCKS = 24  # of a ring on NVLink
 SPIN_MS = 8  # longer than the timed kernels take
 ROUNDS = 5
-TOKENS, HIDDEN, INTERMEDIATE = 4096, 3584, 18944  # of job W
+TOKENS = JOBS["W1"].batch[1]
+HIDDEN, INTERMEDIATE = SHAPES["7b"]["hidden_size"], SHAPES["7b"]["intermediate_size"]
 
 Kernels = list[tuple[str, Callable[[], object]]]
 

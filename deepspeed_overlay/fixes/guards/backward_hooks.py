@@ -53,7 +53,7 @@ class HookWatch:
 
     def __init__(self, engine: Any, optimizer: Any) -> None:
         self.may_look = False
-        self.unforeseen = GradientWatch(engine.module)
+        self.unforeseen = GradientWatch(engine)
         self._engine = engine
         self.own_ids = {  # of DeepSpeed's hooks
             handle.id for name in ("_grad_acc_hooks", "_leaf_module_hooks") for handle in getattr(optimizer, name, ())

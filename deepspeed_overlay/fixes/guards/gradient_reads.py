@@ -62,8 +62,8 @@ def _is_bookkeeping() -> bool:
 class GradientWatch:
     """The weights of one model whose gradients this backward has sent, maybe sooner than stock would."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
         self._watched: dict[int, Any] = {}  # by id
         self._has_seen_a_use = False
         for earlier in _watches:  # a backward of an earlier engine for this model may have raised
@@ -95,9 +95,9 @@ class GradientWatch:
             return
         self._has_seen_a_use = True
         if param.own_class.grad.__get__(param) is None:
-            names = (name for name, other in self._model.named_parameters() if other is param)
+            name = self._engine.param_names.get(param, "a weight")
             raise RuntimeError(
-                f"The script uses the .grad of {next(names, 'a weight')} in the middle of backward, and ZeRO has "
+                f"The script uses the .grad of {name} in the middle of backward, and ZeRO has "
                 "already taken that gradient to reduce it. ZeRO leaves gradients in place if the model has a backward "
                 "hook, so call `register_hook(lambda _: None)` on any one of its trainable weights before training."
             )
